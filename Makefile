@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+CPU_TORCH := $(BIN)/pip install --no-deps '$(TORCH)+cpu'
+ARGS ?=
+
+.PHONY: serve test lint
+
+serve: $(VENV)/.serve
+	$(BIN)/sextus serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# On Linux, PyPI's torch brings several GB of CUDA libraries. With no GPU, try the CPU build first.
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Sextus needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+	nvidia-smi -L >/dev/null 2>&1 || $(CPU_TORCH) 2>/dev/null \
+		|| $(CPU_TORCH) --retries 1 --index-url https://download.pytorch.org/whl/cpu 2>/dev/null \
+		|| echo "No separate CPU build of torch was found, so the default one is installed."
+	$(BIN)/pip install '$(TORCH)'
+	touch $@
+
+$(VENV)/.serve: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@ $(VENV)/.serve

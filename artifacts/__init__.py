@@ -1,0 +1,1 @@
+"""The trained bundles that ship with Sextus, one to a folder."""

@@ -1,0 +1,34 @@
+"""Per-query truth steering and calibrated confidence for open language models."""
+
+from typing import TYPE_CHECKING
+
+from steering.errors import DataError, EngineError, LoadError, RequestError, SextusError
+from steering.results import Answer, Confidence, Steering, Verification
+
+if TYPE_CHECKING:
+    from steering.model import Model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+__all__ = [
+    "DEFAULT_MODEL",
+    "Answer",
+    "Confidence",
+    "DataError",
+    "EngineError",
+    "LoadError",
+    "Model",
+    "RequestError",
+    "SextusError",
+    "Steering",
+    "Verification",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Importing torch takes seconds, which `sextus --help` and a starting server's probes skip.
+    if name == "Model":
+        from steering.model import Model
+
+        return Model
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,79 @@
+"""Each running sequence's own vector, solved in its prefill and added after its layer."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from steering.engine.batch import Batch
+from steering.engine.sequence import Addition, Sequence
+
+
+def _clock(device: torch.device) -> Callable[[], Callable[[], float]]:
+    """Start timing. Stopping returns a function to ask for the seconds once the step is done."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        return lambda: (time.perf_counter() - began).__float__
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record(stream)
+
+    def stop() -> Callable[[], float]:
+        end.record(stream)
+        return lambda: start.elapsed_time(end) / 1000
+
+    return stop
+
+
+class Additions:
+    """A table with a row for each seat. It never moves, so a CUDA graph can read it."""
+
+    def __init__(self, seats: int, width: int, devices: list[torch.device]) -> None:
+        tables = {each: torch.zeros(seats + 1, width, device=each) for each in set(devices)}
+        self._tables = [tables[device] for device in devices]
+        self._seated: list[Addition | None] = [None] * (seats + 1)
+        self._unsolved: dict[int, list[tuple[int, Sequence, Addition]]] = {}
+        self._solved: list[tuple[list[Addition], Tensor, Callable[[], float]]] = []
+
+    def prepare(self, batch: Batch) -> bool:
+        """Seat the vectors of resumed sequences. Returns whether this step has any to solve."""
+        self._unsolved, self._solved = defaultdict(list), []
+        for offset, (sequence, start, stop) in zip(batch.offsets, batch.spans, strict=True):
+            addition = sequence.addition
+            if addition is None or self._seated[sequence.seat] is addition:
+                continue
+            if addition.vector is not None:
+                self._tables[addition.layer][sequence.seat] = addition.vector
+                self._seated[sequence.seat] = addition
+            elif addition.source < stop:
+                row = offset + addition.source - start
+                self._unsolved[addition.layer].append((row, sequence, addition))
+        return bool(self._unsolved)
+
+    def add(self, layer: int, hidden: Tensor, seats: Tensor) -> Tensor:
+        if layer in self._unsolved:
+            self._solve(layer, hidden)
+        return hidden.add_(self._tables[layer][seats])
+
+    def finish(self) -> None:
+        """Record sizes and times, which on a GPU are known only when the step has ended."""
+        for additions, vectors, seconds in self._solved:
+            for addition, norm in zip(additions, vectors.norm(dim=1).tolist(), strict=True):
+                addition.norm, addition.seconds = norm, seconds()
+
+    def _solve(self, layer: int, hidden: Tensor) -> None:
+        by_solver = defaultdict(list)
+        for row, sequence, addition in self._unsolved[layer]:
+            by_solver[addition.solve].append((row, sequence.seat, addition))
+        for solve, group in by_solver.items():
+            stop = _clock(hidden.device)
+            rows, seats, additions = zip(*group, strict=True)
+            index = torch.tensor([rows, seats]).to(hidden.device, non_blocking=True)
+            scales = torch.tensor([[float(addition.scale)] for addition in additions])
+            vectors = solve(hidden[index[0]].float()) * scales.to(hidden.device, non_blocking=True)
+            self._tables[layer][index[1]] = vectors
+            for seat, addition, vector in zip(seats, additions, vectors, strict=True):
+                addition.vector, self._seated[seat] = vector, addition
+            self._solved.append((list(additions), vectors, stop()))

@@ -1,0 +1,162 @@
+"""Paged attention in plain torch, for CPUs and for cards that cannot run the flash kernel.
+
+Decoding never copies the cache. Both of its products are weighted sums of stored rows, which is
+what `embedding_bag` computes: scores sum a page's key rows, one for each dimension, weighted by the
+query, and the output sums value rows, weighted by probability. A bag's result has the dtype of its
+rows, and scores need more precision than bfloat16 has, so keys are kept in float32.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from steering.engine.batch import Batch, Inputs
+from steering.engine.cache import Attend, Cache, Shape, Variant
+from steering.engine.linear import products
+from steering.engine.pages import PAGE, pages_for
+
+_SCORES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 27}
+
+
+class PlainCache(Cache):
+    longest_row = 8
+
+    def __init__(self, shape: Shape, layers: list[int], pages: int, device: torch.device) -> None:
+        self.shape = shape
+        keys = (pages, shape.kv_heads, shape.head_size, PAGE)
+        values = (pages, PAGE, shape.kv_heads, shape.head_size)
+        self.keys = {n: torch.empty(keys, dtype=torch.float32, device=device) for n in layers}
+        self.values = {n: torch.empty(values, dtype=shape.dtype, device=device) for n in layers}
+        for store in self.values.values():
+            store[0] = 0
+
+    @staticmethod
+    def token_bytes(shape: Shape) -> int:
+        return shape.kv_heads * shape.head_size * (4 + shape.dtype.itemsize)
+
+    def plan(self, batch: Batch, inputs: Inputs) -> Attend:
+        page, offset = inputs.slots // PAGE, inputs.slots % PAGE
+
+        @cache
+        def parts(window: int | None) -> list[_Rows | _Chunk]:
+            rows = [
+                _Rows(self.shape, batch, inputs, each, window) for each in _alike(batch, window)
+            ]
+            chunks = [
+                _Chunk(batch, inputs, slice(first, first + span.stop - span.start), window)
+                for first, span in batch.chunks
+            ]
+            return [*rows, *chunks]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Tensor:
+            keys, values = self.keys[layer], self.values[layer]
+            keys[page, :, :, offset] = k.float()
+            values[page, offset] = v
+            q = q.float() * variant.scale
+            outputs = [part(q[part.rows], keys, values, variant) for part in parts(variant.window)]
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+        return attend
+
+
+def _alike(batch: Batch, window: int | None) -> list[slice]:
+    """Split the rows, which come sorted by context, so that padding wastes little."""
+    groups, first, shortest = [], 0, 0
+    for row, position in enumerate(batch.positions[: batch.rows].tolist()):
+        context = min(position, window or position)
+        if row == first:
+            shortest = context
+        elif context > 1.5 * shortest + 4 * PAGE:
+            groups.append(slice(first, row))
+            first, shortest = row, context
+    return [*groups, slice(first, batch.rows)] if batch.rows else []
+
+
+def _unseen(keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """Which key positions are hidden from which query positions."""
+    return (keys > queries) | (keys <= queries - window) if window else keys > queries
+
+
+def _softmax(scores: Tensor, softcap: float | None, unseen: Tensor, sinks: Tensor | None) -> Tensor:
+    """`unseen` covers the last columns. They are overwritten, as a page's tail can hold NaN."""
+    if softcap:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    scores[..., -unseen.shape[-1] :].masked_fill_(unseen, -math.inf)
+    if sinks is None:
+        return scores.softmax(-1)
+    return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.float())).exp_()
+
+
+def _bags(store: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    table = store.view(-1, store.shape[-1])
+    return torch.embedding_bag(table, rows, starts, False, 0, False, weights.reshape(-1))[0]
+
+
+class _Rows:
+    """Single tokens, each reading its own sequence's pages where they lie."""
+
+    def __init__(
+        self, shape: Shape, batch: Batch, inputs: Inputs, rows: slice, window: int | None
+    ) -> None:
+        def count(size: int, step: int = 1) -> Tensor:
+            return torch.arange(0, size, step, dtype=torch.int32, device=inputs.pages.device)
+
+        self.rows = rows
+        longest = int(batch.positions[rows].max()) + 1
+        self._width = pages_for(min(longest, window + PAGE - 1) if window else longest)
+        positions = inputs.positions[rows, None]
+        first = (positions + 1 - (window or longest)).clamp_(min=0) // PAGE
+        entries = (first + count(self._width)).minimum(positions // PAGE)
+        pages = inputs.pages[inputs.tables[rows, None] + entries].int()  # [rows, width]
+        unseen = _unseen(first * PAGE + count(self._width * PAGE), positions, window)
+        self._unseen = unseen[:, None]
+
+        kv_head = (count(shape.heads) // (shape.heads // shape.kv_heads))[:, None]
+        blocks = pages[:, None] * shape.kv_heads + kv_head  # [rows, heads, width]
+        self._key_rows = (blocks[..., None] * shape.head_size + count(shape.head_size)).flatten()
+        self._key_starts = count(len(self._key_rows), shape.head_size)
+        slots = (pages[..., None] * PAGE + count(PAGE)).flatten(1).masked_fill_(unseen, 0)
+        self._value_rows = (slots[:, None] * shape.kv_heads + kv_head).flatten()
+        self._value_starts = count(len(self._value_rows), self._width * PAGE)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
+        rows, heads, size = q.shape
+        per_page = q.view(rows, heads, 1, size).expand(rows, heads, self._width, size)
+        scores = _bags(keys, self._key_rows, self._key_starts, per_page).view(rows, heads, -1)
+        sinks = None if variant.sinks is None else variant.sinks[:, None]
+        weights = _softmax(scores, variant.softcap, self._unseen, sinks).to(values.dtype)
+        return _bags(values, self._value_rows, self._value_starts, weights).view(rows, -1)
+
+
+class _Chunk:
+    """Many tokens of one sequence, which repay gathering its pages for matrix products."""
+
+    def __init__(self, batch: Batch, inputs: Inputs, rows: slice, window: int | None) -> None:
+        self.rows = rows
+        start, table = int(batch.positions[rows.start]), int(batch.tables[rows.start])
+        stop = start + rows.stop - rows.start
+        first = max(start + 1 - (window or stop), 0) // PAGE
+        self._pages = inputs.pages[table + first : table + pages_for(stop)]
+        self._length = stop - first * PAGE
+        masked = torch.arange(first * PAGE if window else start, stop, device=self._pages.device)
+        self._unseen = _unseen(masked, inputs.positions[rows, None], window)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
+        count, heads, size = q.shape
+        kv_heads = keys.shape[1]
+        keys = keys.index_select(0, self._pages).permute(1, 2, 0, 3).flatten(2)
+        keys = keys[..., : self._length].contiguous()
+        values = values.index_select(0, self._pages).flatten(0, 1)[: self._length].transpose(0, 1)
+        q = q.transpose(0, 1).reshape(kv_heads, -1, size)
+        output = values.new_empty(q.shape)
+        step = max(_SCORES_AT_ONCE[q.device.type] // (q.shape[1] * self._length), 1)
+        for first in range(0, kv_heads, step):
+            some = slice(first, first + step)
+            scores = products(q[some], keys[some]).view(-1, count, self._length)
+            sinks = variant.sinks
+            sinks = None if sinks is None else sinks.view(kv_heads, -1)[some].view(-1, 1, 1)
+            weights = _softmax(scores, variant.softcap, self._unseen, sinks).to(values.dtype)
+            output[some] = weights.view(-1, q.shape[1], self._length) @ values[some]
+        return output.view(heads, count, size).transpose(0, 1).reshape(count, -1)

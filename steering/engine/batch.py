@@ -1,0 +1,79 @@
+"""One step's spans, packed into a single row of tokens."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from steering.engine.pages import PAGE
+from steering.engine.sequence import Span
+
+
+class Inputs(NamedTuple):
+    """A batch on a device. All but `pages` have one entry for each token."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # where the token's key and value go: page * PAGE + offset
+    tables: Tensor  # where its sequence's page table starts in `pages`
+    seats: dict[int, Tensor]  # by layer, the row of the table of vectors to add; 0 adds nothing
+    pages: Tensor
+
+
+@dataclass
+class Batch:
+    """Spans of up to `longest_row` tokens come first: attention takes their tokens one by one."""
+
+    spans: list[Span]
+    longest_row: int
+
+    def __post_init__(self) -> None:
+        self.spans = sorted(self.spans, key=self._order)
+        counts = [span.stop - span.start for span in self.spans]
+        *self.offsets, self.size = accumulate(counts, initial=0)
+        self.rows = sum(count for count in counts if count <= self.longest_row)
+        self.chunks = [
+            (offset, span)
+            for offset, span, count in zip(self.offsets, self.spans, counts, strict=True)
+            if count > self.longest_row
+        ]
+        tokens: list[int] = []
+        pages: list[int] = []
+        tables = []
+        self.seats: dict[int, list[int]] = {}
+        for offset, (sequence, start, stop) in zip(self.offsets, self.spans, strict=True):
+            tokens += sequence.tokens[start:stop]
+            tables.append(len(pages))
+            pages += sequence.pages
+            if addition := sequence.addition:
+                seats = self.seats.get(addition.layer) or [0] * self.size
+                for position in range(max(start, addition.start), min(stop, addition.stop)):
+                    seats[offset + position - start] = sequence.seat
+                self.seats[addition.layer] = seats
+        starts = np.array([span.start for span in self.spans]) - self.offsets
+        self.tokens, self.pages = np.array(tokens), np.array(pages)
+        self.positions = np.repeat(starts, counts) + np.arange(self.size)
+        self.tables = np.repeat(tables, counts)
+        self.layers = tuple(sorted(self.seats))
+        self.taps = tuple(sorted({tap for span in self.spans for tap in span.sequence.taps}))
+
+    def _order(self, span: Span) -> tuple[bool, int]:
+        return span.stop - span.start > self.longest_row, span.stop
+
+    def packed(self, size: int) -> NDArray[np.int64]:
+        """Every input in one array, for one copy to a device, padded to `size` tokens."""
+        slots = self.pages[self.tables + self.positions // PAGE] * PAGE + self.positions % PAGE
+        seats = [self.seats[layer] for layer in self.layers]
+        table = np.zeros((4 + len(seats), size), dtype=np.int64)
+        table[:, : self.size] = [self.tokens, self.positions, slots, self.tables, *seats]
+        return np.concatenate([table.ravel(), self.pages])
+
+    def unpacked(self, packed: Tensor, size: int) -> Inputs:
+        """Views of a `packed` array that is now a tensor."""
+        end = (4 + len(self.layers)) * size
+        tokens, positions, slots, tables, *seats = packed[:end].view(-1, size)
+        by_layer = dict(zip(self.layers, seats, strict=True))
+        return Inputs(tokens, positions, slots, tables, by_layer, packed[end:])

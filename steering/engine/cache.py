@@ -1,0 +1,67 @@
+"""What an attention back end offers: it owns the stored keys and values of its device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steering.engine.batch import Batch, Inputs
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that every layer's attention shares."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+
+class Variant(NamedTuple):
+    """How one layer turns scores into weights."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, Variant], Tensor]
+"""(layer, queries, keys, values, variant), each [tokens, heads, size], to [tokens, heads * size].
+
+It stores the keys and values, then lets each token attend to its own sequence up to itself.
+"""
+
+
+class Cache(ABC):
+    """Pages of keys and values for some layers."""
+
+    longest_row: ClassVar[int]
+    capturable: ClassVar[bool] = False
+    keys: dict[int, Tensor]
+    values: dict[int, Tensor]
+
+    @abstractmethod
+    def __init__(self, shape: Shape, layers: list[int], pages: int, device: torch.device) -> None:
+        """Both dictionaries map a layer to a tensor whose first axis is the page."""
+
+    @staticmethod
+    @abstractmethod
+    def token_bytes(shape: Shape) -> int:
+        """The memory that one token takes in one layer."""
+
+    @abstractmethod
+    def plan(self, batch: Batch, inputs: Inputs) -> Attend:
+        """Work out once what all the layers of a step share."""
+
+    @property
+    def stores(self) -> list[Tensor]:
+        return [*self.keys.values(), *self.values.values()]
+
+    def copy(self, source: int, target: int) -> None:
+        stores = self.stores
+        torch._foreach_copy_([s[target] for s in stores], [s[source] for s in stores])

@@ -1,0 +1,105 @@
+"""Llama-shaped models as one fused block, with as few operator calls as possible."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from steering.engine import architecture
+from steering.engine.cache import Attend, Shape, Variant
+from steering.engine.decoder import Decoder, Hook
+from steering.engine.linear import Pack
+
+_FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "phi3"}
+
+
+def is_lean(model: PreTrainedModel) -> bool:
+    return model.config.model_type in _FAMILIES and model.config.hidden_act == "silu"
+
+
+class LeanDecoder(Decoder):
+    def __init__(self, model: PreTrainedModel, pack: Pack, context: int, consume: bool) -> None:
+        """With `consume`, each stock block is emptied once it is copied, to halve peak memory."""
+        super().__init__(model, pack)
+        stock: Any = model.base_model
+        self._embeddings = stock.embed_tokens.weight.detach().clone()
+        self._norm = _Norm(stock.norm)
+        positions = torch.arange(context, device=self._embeddings.device)[None]
+        cos, sin = (table[0] for table in stock.rotary_emb(positions.float(), positions))
+        pairs = cos.shape[1] // 2
+        # Dimensions that the model does not rotate are multiplied by one.
+        self._turns = cos.new_ones(context, 1, self.shape.head_size // 2, dtype=torch.complex64)
+        self._turns[:, 0, :pairs] = torch.complex(cos[:, :pairs], sin[:, :pairs])
+        self._blocks = []
+        for layer, window in enumerate(architecture.windows(model)):
+            self._blocks.append(_Block(stock.layers[layer], layer, self.shape, pairs, window, pack))
+            if consume:
+                stock.layers[layer].to("meta")
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, hook: Hook) -> Tensor:
+        device = self._embeddings.device
+        hidden, turns = self._embeddings[tokens.to(device)], self._turns[positions.to(device)]
+        for layer, block in enumerate(self._blocks):
+            if self.devices[layer] != device:
+                device = self.devices[layer]
+                hidden, turns = hidden.to(device), turns.to(device)
+            hidden = hook(layer, block(hidden, turns, attend))
+        return self._norm(hidden.to(self._norm.weight.device))
+
+
+class _Norm:
+    def __init__(self, stock: Any) -> None:
+        self.weight: Tensor = stock.weight.detach().clone()
+        self._size, self._epsilon = self.weight.shape, stock.variance_epsilon
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return torch.rms_norm(hidden, self._size, self.weight, self._epsilon)
+
+
+class _Block:
+    def __init__(
+        self, stock: Any, layer: int, shape: Shape, pairs: int, window: int | None, pack: Pack
+    ) -> None:
+        attention, mlp = stock.self_attn, stock.mlp
+        self._layer, self._heads, self._size = layer, shape.heads, shape.head_size
+        self._rotated = shape.heads + shape.kv_heads
+        self._variant = Variant(attention.scaling, window)
+        self._attention_norm = _Norm(stock.input_layernorm)
+        self._mlp_norm = _Norm(stock.post_attention_layernorm)
+
+        # Moving the two halves of each rotated pair side by side makes RoPE one complex product.
+        # Queries and keys are reordered alike, so their scores do not change.
+        order = torch.arange(self._size)
+        order[: 2 * pairs] = torch.arange(2 * pairs).view(2, pairs).T.flatten()
+        weight, bias = _fused(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        rows = torch.arange(len(weight)).view(-1, self._size)
+        rows = torch.cat([rows[: self._rotated, order], rows[self._rotated :]]).flatten()
+        self._qkv = pack(weight[rows], None if bias is None else bias[rows])
+        self._head_gains: Tensor | None = None
+        if hasattr(attention, "q_norm"):
+            self._head_epsilon = attention.q_norm.variance_epsilon
+            q, k = attention.q_norm.weight[order], attention.k_norm.weight[order]
+            self._head_gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads).float()
+        self._out = pack(attention.o_proj.weight, attention.o_proj.bias)
+        self._gate_up = pack(*_fused(mlp, "gate_up_proj", "gate_proj", "up_proj"))
+        self._down = pack(mlp.down_proj.weight, mlp.down_proj.bias)
+
+    def __call__(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
+        count, rotated, size = len(hidden), self._rotated, self._size
+        qkv = self._qkv(self._attention_norm(hidden)).view(count, -1, size)
+        qk = qkv[:, :rotated].float()
+        if self._head_gains is not None:
+            qk = torch.rms_norm(qk, (size,), None, self._head_epsilon) * self._head_gains
+        qk.view(torch.complex64).mul_(turns)
+        q, k, v = qk[:, : self._heads], qk[:, self._heads :], qkv[:, rotated:]
+        hidden = self._out.added_to(hidden, attend(self._layer, q, k, v, self._variant))
+        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, 1)
+        return self._down.added_to(hidden, nn.functional.silu(gate).mul_(up))
+
+
+def _fused(parent: nn.Module, *names: str) -> tuple[Tensor, Tensor | None]:
+    """The stacked weight and bias of those of the named projections that `parent` has."""
+    parts = [getattr(parent, name) for name in names if hasattr(parent, name)]
+    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    return torch.cat([part.weight for part in parts]), bias

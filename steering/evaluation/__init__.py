@@ -1,0 +1,1 @@
+"""Grading answers, and figures with their intervals."""

@@ -1,0 +1,204 @@
+"""The public face of the library: load a model, then generate and verify."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar, overload
+
+from transformers import PreTrainedModel
+
+from steering import DEFAULT_MODEL
+from steering.bundle import Bundle, load_bundle, shipped_bundles
+from steering.checkpoint import Checkpoint, find_checkpoint, load_checkpoint
+from steering.engine.startup import Limits, start_engine
+from steering.errors import LoadError, RequestError
+from steering.identity import Identity, identify
+from steering.job import Served, Verifying, Writing
+from steering.prompt import Chat
+from steering.request import Claim, Defaults, Generation
+from steering.results import Answer, Verification
+from steering.turn import Listener
+
+T = TypeVar("T")
+Messages = Sequence[Mapping[str, Any]]
+Prompts = list[str] | list[list[dict[str, Any]]]
+
+_DEFAULTS = Defaults()
+
+
+class Model:
+    """A model on its own engine. Calls from any number of threads are batched together."""
+
+    def __init__(self, served: Served, sampling: dict[str, Any]) -> None:
+        self.served = served
+        self.name = served.identity.name
+        self.recommended_sampling = sampling
+        self._finalizer = weakref.finalize(self, served.engine.close)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path | PreTrainedModel = DEFAULT_MODEL,
+        tokenizer: Any = None,
+        *,
+        bundles: Iterable[str | Path] | str | Path | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        device_map: str | None = None,
+        **limits: Any,
+    ) -> Self:
+        """Load a hub name or a folder, or serve a loaded model, which is left as it was.
+
+        With no `bundles`, any shipped bundle that was made for this model is used. `limits` are
+        `max_model_len`, `kv_cache_gib`, `max_running`, `step_tokens` and `draft_rows`.
+        """
+        budgets = Limits(**limits)
+        named = isinstance(model, str | Path)
+        if named == (tokenizer is not None):
+            raise LoadError("Give a name or folder alone, or a loaded model with its tokenizer.")
+        if not named and (device, dtype, device_map) != ("auto", "auto", None):
+            raise LoadError("A loaded model keeps its own device and dtype: move it first.")
+        if named:
+            find_checkpoint(str(model))  # here, where Ctrl-C can stop a download
+
+        def start() -> tuple[Served, dict[str, Any]]:
+            if isinstance(model, str | Path):
+                name, loaded = str(model), load_checkpoint(model, device, dtype, device_map)
+            else:
+                name, loaded = model.name_or_path or "MODEL", Checkpoint(model, tokenizer)
+            chat = Chat(loaded.tokenizer)
+            identity = identify(name, loaded.model, chat.tokenizer)
+            by_name = _load_bundles(bundles, identity)
+            vocabulary = min(chat.vocabulary, loaded.model.config.vocab_size)
+            engine = start_engine(loaded.model, vocabulary, budgets, consume=named)
+            for bundle in by_name.values():
+                if bundle.flow:
+                    bundle.flow.to(engine.devices[bundle.flow.settings.layer])
+            served = Served(engine, chat, identity, _end_tokens(loaded), by_name)
+            return served, _recommended_sampling(loaded.model)
+
+        # On a thread that then ends: while two threads each keep an OpenMP team, the workers sleep
+        # between operators instead of spinning, and every step is slower.
+        with ThreadPoolExecutor(1) as loader:
+            return cls(*loader.submit(start).result())
+
+    @overload
+    def generate(self, prompt: str | Messages, **options: Any) -> Answer: ...
+    @overload
+    def generate(self, prompt: Prompts, **options: Any) -> list[Answer]: ...
+    def generate(self, prompt: Any, **options: Any) -> Answer | list[Answer]:
+        """Answer a prompt or a list of messages; a list of either is batched.
+
+        `options` are those of `POST /generate`.
+        """
+        prompts = _many(prompt)
+        asked = [prompt] if prompts is None else prompts
+        requests = [Generation.parse(_asked(each) | options) for each in asked]
+        answers = _gather(self.start(request) for request in requests)
+        return answers[0] if prompts is None else answers
+
+    def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str | Answer]:
+        """Pieces of text as they are written, and last the whole `Answer`."""
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        future = self.start(Generation.parse(_asked(prompt) | options), listener=pieces.put)
+        future.add_done_callback(lambda _: pieces.put(None))
+        sent = 0
+        try:
+            for piece in filter(None, iter(pieces.get, None)):
+                sent += len(piece)
+                yield piece
+            answer = future.result()
+            yield from filter(None, [answer.text[sent:]])
+            yield answer
+        finally:
+            future.cancel()
+
+    @overload
+    def verify(self, prompt: str | Messages, answer: str, **options: Any) -> Verification: ...
+    @overload
+    def verify(self, prompt: Prompts, answer: list[str], **options: Any) -> list[Verification]: ...
+    def verify(self, prompt: Any, answer: Any, **options: Any) -> Verification | list[Verification]:
+        """Judge an answer written elsewhere; equally long lists are batched."""
+        prompts = _many(prompt)
+        if prompts is not None and not (isinstance(answer, list) and len(answer) == len(prompts)):
+            raise RequestError("A list of prompts needs an equally long list of answers.", "answer")
+        pairs = [(prompt, answer)] if prompts is None else zip(prompts, answer, strict=True)
+        claims = [Claim.parse(_asked(each) | {"answer": text} | options) for each, text in pairs]
+        results = _gather(self.start_verifying(claim) for claim in claims)
+        return results[0] if prompts is None else results
+
+    def start(
+        self,
+        request: Generation,
+        defaults: Defaults = _DEFAULTS,
+        listener: Listener | None = None,
+        scope: str = "",
+    ) -> Future[Answer]:
+        """Queue a request. Only requests of one `scope` share cached prefixes."""
+        job = Writing(self.served, request, defaults, scope)
+        return self.served.engine.submit(job.turn.sequence, job.run(listener))
+
+    def start_verifying(
+        self, request: Claim, defaults: Defaults = _DEFAULTS, scope: str = ""
+    ) -> Future[Verification]:
+        job = Verifying(self.served, request, defaults, scope)
+        return self.served.engine.submit(job.turn.sequence, job.run())
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _many(prompt: Any) -> Sequence[Any] | None:
+    """The prompts of a batch, or None for a single prompt or conversation."""
+    listed = isinstance(prompt, list | tuple)
+    return prompt if listed and not (prompt and isinstance(prompt[0], Mapping)) else None
+
+
+def _asked(prompt: Any) -> dict[str, Any]:
+    return {"messages" if isinstance(prompt, list | tuple) else "prompt": prompt}
+
+
+def _gather(starts: Iterable[Future[T]]) -> list[T]:
+    """All the results; after a refusal, a failure or an interrupt, nothing is left running."""
+    futures: list[Future[T]] = []
+    try:
+        futures.extend(starts)
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _load_bundles(
+    folders: Iterable[str | Path] | str | Path | None, identity: Identity
+) -> dict[str, Bundle]:
+    if folders is None:
+        folders = shipped_bundles(identity)
+    bundles: dict[str, Bundle] = {}
+    for folder in [folders] if isinstance(folders, str | Path) else folders:
+        bundle = load_bundle(Path(folder).expanduser(), identity)
+        if bundles.setdefault(bundle.name, bundle) is not bundle:
+            raise LoadError(f"Two bundles are named {bundle.name}: rename one's folder.")
+    return bundles
+
+
+def _end_tokens(loaded: Checkpoint) -> frozenset[int]:
+    configured = loaded.model.generation_config.eos_token_id
+    listed = configured if isinstance(configured, list) else [configured]
+    return frozenset(each for each in [*listed, loaded.tokenizer.eos_token_id] if each is not None)
+
+
+def _recommended_sampling(model: PreTrainedModel) -> dict[str, Any]:
+    """What the model's `generation_config.json` sets."""
+    configured = model.generation_config.to_diff_dict()
+    names = ("temperature", "top_p", "top_k", "repetition_penalty")
+    sampling = {name: configured[name] for name in names if configured.get(name) is not None}
+    return {"temperature": 1.0 if configured.get("do_sample") else 0.0} | sampling

@@ -1,0 +1,1 @@
+"""The second pass: what it reads, the head that weighs it, and the verdict."""

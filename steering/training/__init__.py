@@ -1,0 +1,1 @@
+"""Question files, and fitting a bundle on them. Serving imports none of this."""

@@ -1,0 +1,27 @@
+"""Keeps each finished stage of a fit on disk, so that a killed run loses none."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import joblib
+import torch
+
+T = TypeVar("T")
+
+
+class Stages:
+    """A result is reused only for the same `context` and inputs."""
+
+    def __init__(self, folder: Path, context: object) -> None:
+        self.folder = folder
+        self._context = context
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def run(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
+        """`compute` returns tensors and plain values, in lists, tuples and dictionaries."""
+        path = self.folder / f"{name}-{joblib.hash(repr((self._context, inputs)))}.pt"
+        if not path.exists():
+            torch.save(compute(), path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
