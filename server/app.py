@@ -1,0 +1,45 @@
+"""The HTTP application: its endpoints, probes and metrics."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fastapi import FastAPI, Response
+from fastapi.responses import RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from server import errors, generate
+from server.access import Access
+from server.openai import chat, models
+from server.service import Service
+
+
+def create_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
+    app = FastAPI(title="Sextus", version=version("sextus"), redoc_url=None)
+    app.add_middleware(Access, keys=keys)
+    errors.install(app)
+    for module in (generate, chat, models):
+        app.include_router(module.routes(service))
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("docs")
+
+    @app.get("/health")
+    @app.get("/readyz")
+    async def ready() -> dict[str, str]:
+        """200 once requests can be served."""
+        service.ready_model()
+        return {"status": "ok"}
+
+    @app.get("/livez")
+    async def alive() -> dict[str, str]:
+        """Fails only when the engine is dead or stalled."""
+        if not service.is_alive:
+            raise errors.HttpError(503, "The engine has stopped or stalled.")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app

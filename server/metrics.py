@@ -1,0 +1,99 @@
+"""The Prometheus metrics. No label takes a value that a client chose."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from steering.results import Result
+
+if TYPE_CHECKING:
+    from steering.model import Model
+
+
+def _decades(lowest: int, highest: int) -> list[float]:
+    return [float(f"{step}e{power}") for power in range(lowest, highest) for step in (1, 2, 5)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, text: str, buckets: list[float], *labels: str) -> Histogram:
+            return Histogram(name, text, labels, "sextus", buckets=buckets, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, "sextus", registry=registry)
+
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _decades(-3, 3)
+        )
+        self._between_tokens = histogram(
+            "inter_token_latency_seconds", "From one token to the next.", _decades(-3, 1)
+        )
+        self._request = histogram(
+            "e2e_request_latency_seconds", "From arrival to the result.", _decades(-2, 3)
+        )
+        self._intervention = histogram(
+            "intervention_seconds",
+            "What a request waited for its correction or its second pass.",
+            _decades(-4, 1),
+            "stage",
+            "bundle",
+        )
+        self._norm = histogram(
+            "correction_norm", "A correction's length.", _decades(-1, 4), "bundle"
+        )
+        self._probability = histogram(
+            "confidence_probability",
+            "The estimated chance that an answer is right.",
+            [step / 20 for step in range(1, 21)],
+            "bundle",
+        )
+        self._verdicts = counter("verdicts", "Verdicts given.", "label", "bundle")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
+        self._generated_tokens = counter("generation_tokens", "Tokens written.")
+
+    def watch(self, model: "Model") -> None:
+        engine = model.served.engine
+        gauges = {
+            "num_requests_running": ("Requests in the batch.", lambda: engine.load.running),
+            "num_requests_waiting": ("Requests in the queue.", lambda: engine.load.waiting),
+            "kv_cache_usage_perc": ("The share in use, 0 to 1.", lambda: engine.load.cache_usage),
+        }
+        for name, (text, read) in gauges.items():
+            Gauge(name, text, namespace="sextus", registry=self.registry).set_function(read)
+        # A series must exist at zero for `rate` to see its first event.
+        for bundle in model.served.bundles:
+            for stage in ("correction", "second_pass"):
+                self._intervention.labels(stage, bundle)
+            for label in ("sure", "unsure"):
+                self._verdicts.labels(label, bundle)
+            self._norm.labels(bundle)
+            self._probability.labels(bundle)
+
+    def token_timer(self, arrived: float) -> Callable[[], None]:
+        """A function to call at each of one request's tokens."""
+        histogram, last = self._first_token, arrived
+
+        def token() -> None:
+            nonlocal histogram, last
+            now = time.perf_counter()
+            histogram.observe(now - last)
+            self._generated_tokens.inc()
+            histogram, last = self._between_tokens, now
+
+        return token
+
+    def finished(self, result: Result, arrived: float) -> None:
+        self._request.observe(time.perf_counter() - arrived)
+        self._prompt_tokens.inc(result.usage.prompt_tokens)
+        if steering := result.steering:
+            self._intervention.labels("correction", steering.bundle).observe(steering.seconds)
+            self._norm.labels(steering.bundle).observe(steering.norm)
+        if verdict := result.confidence:
+            self._intervention.labels("second_pass", verdict.bundle).observe(verdict.seconds)
+            self._probability.labels(verdict.bundle).observe(verdict.probability)
+            self._verdicts.labels(verdict.label, verdict.bundle).inc()

@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with steering and confidence as extra fields."""

@@ -1,0 +1,105 @@
+"""Runs the server: binds its port, loads the model behind the probes, and drains on a signal."""
+
+import gc
+import json
+import os
+import shlex
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from server.app import create_app
+from server.service import Service
+from steering.errors import LoadError, RequestError
+from steering.request import Generation
+
+if TYPE_CHECKING:
+    from steering.model import Model
+
+_EXAMPLE = "What is the capital of France?"
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn's own handler raises the signal again after the drain, so it never exits with 0.
+        self.force_exit = self.should_exit
+        self.should_exit = self._service.draining = True
+
+
+def serve(
+    service: Service, load: Callable[[], "Model"], host: str, port: int, keys: Sequence[str]
+) -> None:
+    listener = _listen(host, port)
+    app = create_app(service, keys)
+    # No access log: a query string can hold a prompt.
+    server = _Server(uvicorn.Config(app, access_log=False, log_level="warning"), service)
+    failures: list[Exception] = []
+
+    def start() -> None:
+        try:
+            model = load()
+            _warm_up(service, model)
+        except Exception as error:
+            failures.append(error)
+            server.should_exit = True
+            return
+        gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
+        service.start(model)
+        print(_banner(service, model, listener, bool(keys)), flush=True)
+
+    loader = threading.Thread(target=start, daemon=True)
+    loader.start()
+    server.run([listener])
+    if failures:
+        raise failures[0]
+    if loader.is_alive():
+        os._exit(0)  # a load cannot be interrupted, and nothing was served
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        advice = "choose another with --port or --host"
+        raise LoadError(f"Cannot listen on {host}, port {port} ({reason}): {advice}.") from None
+
+
+def _warm_up(service: Service, model: "Model") -> None:
+    """Answer once, which also shows whether the server's own defaults can be served."""
+    request = Generation(prompt="Hi", raw=not model.served.chat.has_template, max_tokens=2)
+    try:
+        model.start(request, service.defaults).result()
+    except RequestError as error:
+        raise LoadError(str(error)) from None
+
+
+def _banner(service: Service, model: "Model", listener: socket.socket, keyed: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    engine, bundles = model.served.engine, list(model.served.bundles.values())
+    example: dict[str, object] = {"prompt": _EXAMPLE}
+    if not model.served.chat.has_template:
+        example |= {"raw": True, "max_tokens": 32}
+    if bundles:
+        example |= {"steer": bool(bundles[0].flow), "confidence": bool(bundles[0].head)}
+    key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
+    devices = ", ".join(dict.fromkeys(map(str, engine.devices)))
+    names = ", ".join(bundle.name for bundle in bundles) or "none; `sextus fit` makes one"
+    return (
+        f"Sextus is serving at {address}\n"
+        f"  model:  {service.name} ({str(engine.dtype).removeprefix('torch.')} on {devices})\n"
+        f"  bundle: {names}\n"
+        f"  memory: a KV cache of {engine.cache_tokens:,} tokens ({engine.cache_gib:.1f} GiB), "
+        f"up to {engine.context:,} for a request\n"
+        f"Try:\n  curl {address}/generate{key} -d {shlex.quote(json.dumps(example))}"
+    )
