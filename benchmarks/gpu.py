@@ -1,6 +1,7 @@
 """Speed on a GPU, with a random-weight model of Qwen2-7B's shape, so that nothing is downloaded."""
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -89,6 +90,7 @@ def main() -> None:
     rate = bandwidth()
     with tempfile.TemporaryDirectory() as folder:
         model, read = random_model(Path(folder) / "random")
+    gc.freeze()  # as the server does
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {rate / 1e12:.2f} TB/s,")
     print(f"which bounds one stream at {rate / read:.0f} tokens a second.\n")
     print("| streams | tokens in, out |", " | ".join(_VARIANTS), "|")

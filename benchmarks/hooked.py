@@ -1,4 +1,4 @@
-"""The baseline: steering as it is usually served, a forward hook around `generate`, one at a time."""
+"""The baseline: steering as it is usually served, by a hook around `generate`, one at a time."""
 
 import argparse
 import json
@@ -35,7 +35,8 @@ def create_app(name: str) -> FastAPI:
         inputs = tokenizer.apply_chat_template(
             body["messages"], add_generation_prompt=True, return_tensors="pt"
         ).to(model.device)
-        count, vectors = body["max_tokens"], []
+        count = body["max_tokens"]
+        vectors: list[torch.Tensor] = []
 
         def steer(module: object, arguments: object, output: torch.Tensor) -> torch.Tensor:
             if not vectors:

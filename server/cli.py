@@ -177,6 +177,10 @@ def fit(
 
 
 def main() -> None:
+    # What transformers would warn of is refused in one sentence.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="sextus")
     except SextusError as error:

@@ -26,7 +26,7 @@ MANIFEST = "bundle.json"
 Part = TypeVar("Part", Flow, Head)
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, extra="forbid"):
     format: int
     model: Identity
     flow: FlowSettings | None = None

@@ -96,7 +96,7 @@ def _attend(
         stored = (at < end)[:, None] & (column < SIZE)
         k, v = tl.load(keys + cells, stored, 0.0), tl.load(values + cells, stored, 0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
         seen = (at[None, :] <= position) & (at[None, :] > position - window)
         scores = tl.where(seen, scores, float("-inf"))

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from steering.engine import architecture
 from steering.engine.cache import Attend, Shape, Variant
 from steering.engine.decoder import Decoder, Hook
+from steering.engine.devices import pointwise_kind
 from steering.engine.linear import Pack
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "phi3"}
@@ -51,10 +52,10 @@ class LeanDecoder(Decoder):
 class _Norm:
     def __init__(self, stock: Any) -> None:
         self.weight: Tensor = stock.weight.detach().clone()
-        self._size, self._epsilon = self.weight.shape, stock.variance_epsilon
+        self._norm, self._epsilon = pointwise_kind(self.weight.device).norm, stock.variance_epsilon
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return torch.rms_norm(hidden, self._size, self.weight, self._epsilon)
+        return self._norm(hidden, self.weight, self._epsilon)
 
 
 class _Block:
@@ -65,6 +66,7 @@ class _Block:
         self._layer, self._heads, self._size = layer, shape.heads, shape.head_size
         self._rotated = shape.heads + shape.kv_heads
         self._variant = Variant(attention.scaling, window)
+        self._pointwise = pointwise_kind(attention.o_proj.weight.device)
         self._attention_norm = _Norm(stock.input_layernorm)
         self._mlp_norm = _Norm(stock.post_attention_layernorm)
 
@@ -88,14 +90,14 @@ class _Block:
     def __call__(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
         count, rotated, size = len(hidden), self._rotated, self._size
         qkv = self._qkv(self._attention_norm(hidden)).view(count, -1, size)
-        qk = qkv[:, :rotated].float()
+        qk = qkv[:, :rotated]
         if self._head_gains is not None:
-            qk = torch.rms_norm(qk, (size,), None, self._head_epsilon) * self._head_gains
-        qk.view(torch.complex64).mul_(turns)
+            qk = torch.rms_norm(qk.float(), (size,), None, self._head_epsilon) * self._head_gains
+        qk = self._pointwise.rotate(qk, turns)
         q, k, v = qk[:, : self._heads], qk[:, self._heads :], qkv[:, rotated:]
         hidden = self._out.added_to(hidden, attend(self._layer, q, k, v, self._variant))
-        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, 1)
-        return self._down.added_to(hidden, nn.functional.silu(gate).mul_(up))
+        gated = self._pointwise.gate(self._gate_up(self._mlp_norm(hidden)))
+        return self._down.added_to(hidden, gated)
 
 
 def _fused(parent: nn.Module, *names: str) -> tuple[Tensor, Tensor | None]:

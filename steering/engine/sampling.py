@@ -103,6 +103,8 @@ def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
     probabilities = (logits / temperature).softmax(1)
     if any(sampler.top_k or sampler.top_p < 1 for sampler in samplers):
         widest = max(_FIRST_CANDIDATES, *(sampler.top_k for sampler in samplers))
+        if not logits.is_cpu and any(each.top_p < 1 and not each.top_k for each in samplers):
+            widest = width  # on a GPU, one sort is cheaper than asking whether a few were enough
         probabilities *= probabilities >= _cutoffs(probabilities, top_p, top_k.long(), widest)
     cumulative = probabilities.cumsum(1)
     chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
@@ -112,14 +114,14 @@ def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
 def _cutoffs(probabilities: Tensor, top_p: Tensor, top_k: Tensor, candidates: int) -> Tensor:
     """The smallest probability that each row keeps, after top-k and then top-p."""
     width = probabilities.shape[1]
-    # On a GPU one sort is cheaper than stopping to ask whether a few candidates were enough.
-    candidates = min(candidates, width) if probabilities.is_cpu else width
+    candidates = min(candidates, width)
     best = probabilities.topk(candidates).values
     cumulative = best.cumsum(1)
     last = top_k.clamp(max=candidates) - 1
     mass = torch.where(top_k < width, cumulative.gather(1, last), 1.0) * top_p
     unlimited = (top_p >= 1) & (top_k == width)
-    if candidates < width and ((cumulative[:, -1:] < mass) & ~unlimited).any():
+    short = (cumulative[:, -1:] < mass) & ~unlimited
+    if probabilities.is_cpu and candidates < width and short.any():
         return _cutoffs(probabilities, top_p, top_k, candidates * 16)
     kept = torch.searchsorted(cumulative, mass).minimum(last)
     return best.gather(1, kept).masked_fill_(unlimited, 0.0)

@@ -1,24 +1,21 @@
 """Builds an engine around a loaded model, and checks that it computes what the model does."""
 
-import shutil
 from collections import Counter
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from steering.engine import architecture, linear, memory
-from steering.engine.attention import PlainCache
-from steering.engine.cache import Cache, Shape
 from steering.engine.decoder import Decoder
+from steering.engine.devices import cache_kind
 from steering.engine.engine import Engine
 from steering.engine.lean import LeanDecoder, is_lean
 from steering.engine.pages import PAGE, Pages
 from steering.engine.runner import Runner
 from steering.engine.scheduler import Scheduler
-from steering.engine.sequence import Sequence, Span
+from steering.engine.sequence import SHORT_SPAN, Sequence, Span
 from steering.engine.stock import StockDecoder
 from steering.errors import LoadError
 
@@ -33,7 +30,14 @@ class Limits:
     kv_cache_gib: float | None = None
     max_running: int | None = None
     step_tokens: int | None = None
-    draft_rows: int = 8
+    draft_rows: int = SHORT_SPAN
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "draft_rows" and value is not None and not value > 0:
+                raise LoadError(f"{name} must be above 0, not {value}.")
+        if not 0 <= self.draft_rows <= SHORT_SPAN:
+            raise LoadError(f"draft_rows must be from 0 to {SHORT_SPAN}, not {self.draft_rows}.")
 
 
 def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consume: bool) -> Engine:
@@ -52,7 +56,7 @@ def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consum
             else StockDecoder(model, linear.pack)
         )
         layers = Counter(decoder.devices)
-        kinds = {device: _cache_kind(device, decoder.shape) for device in layers}
+        kinds = {device: cache_kind(device) for device in layers}
         sizes = {each: kinds[each].token_bytes(decoder.shape) * layers[each] for each in layers}
         pages = memory.cache_pages(sizes, limits.kv_cache_gib)
         capacity = (pages - 1) * PAGE
@@ -68,16 +72,6 @@ def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consum
     step_tokens = limits.step_tokens or (4096 if on_gpu else 256)
     scheduler = Scheduler(Pages(pages, runner.copy_page), seats, step_tokens)
     return Engine(runner, scheduler, min(context, capacity), vocabulary, limits.draft_rows)
-
-
-def _cache_kind(device: torch.device, shape: Shape) -> type[Cache]:
-    # Triton builds its launcher with the system's C compiler.
-    has_triton = find_spec("triton") and (shutil.which("gcc") or shutil.which("clang"))
-    if device.type == "cuda" and has_triton and torch.cuda.get_device_capability(device)[0] >= 8:
-        from steering.engine.flash import FlashCache
-
-        return FlashCache
-    return PlainCache
 
 
 def _check(model: PreTrainedModel, runner: Runner, tokens: list[int], expected: Tensor) -> None:

@@ -65,11 +65,14 @@ def read_questions(path: Path) -> list[Question]:
         raise DataError(f"{path} is not UTF-8 text: save it as CSV UTF-8 or JSON Lines.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    # Text pasted from a page or a chat brings no-break spaces, or a code fence around it.
+    text = re.sub(r"\A```\w*$|^```\s*\Z", "", text.replace("\xa0", " "), flags=re.MULTILINE)
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    questions, faults = [], []
+    questions, faults, unknown = [], [], set()
     for place, fields in _json_rows(path, text) if is_json else _table_rows(path, text):
         try:
             questions.append(_question(fields))
+            unknown |= {name for name in fields if name and _key(name) not in _KNOWN}
         except ValueError as fault:
             faults.append(f"{place}: {fault}")
     if faults:
@@ -77,6 +80,9 @@ def read_questions(path: Path) -> list[Question]:
         raise DataError(f"{path} has {len(faults)} unusable row(s). {shown}.")
     if not questions:
         raise DataError(f"{path} has no questions.")
+    if unknown and not any(question.answers for question in questions):
+        advice = f"name that field `answers`, or remove `{min(unknown)}` if these are plain tasks"
+        raise DataError(f"{path} has no answers: {advice}.")
     return questions
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from steering.flow import field
 
 
-class FlowSettings(BaseModel):
+class FlowSettings(BaseModel, extra="forbid"):
     layer: int = Field(ge=0, description="The block whose output is read and corrected.")
     window: PositiveInt = Field(
         default=128, description="The most prompt tokens that are corrected."

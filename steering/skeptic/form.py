@@ -8,7 +8,9 @@ _COURTESY = re.compile(
     r"(?:(?:hello|hi|hey|good (?:morning|afternoon|evening)|goodbye|thanks|thank you|sure|okay"
     r"|you(?:'re| are) welcome|i(?:'m| am) sorry|sorry|i apologi[sz]e|unfortunately|but|there"
     r"|of course|as an ai(?: language model| assistant)?)\b\W*)*+"
-    r"(?:(?:i (?:don't|do not) (?:know|have (?:access|enough|any|that|the|information))"
+    r"(?:(?:how|what|which|who|where|when|can|could|would|is there|are you|do you (?!know))"
+    r"(?:(?!\bknow that\b).)*\?"
+    r"|(?:i (?:don't|do not) (?:know|have (?:access|enough|any|that|the|information))"
     r"|i(?: can't| cannot|(?:'m| am) (?:not able|unable) to) (?:help|assist|answer|provide|access)"
     r"|i(?:'m| am) (?:not sure|here to|happy to|glad)|i have no comment"
     r"|(?:please )?(?:let me know|feel free))(?:(?!\b(?:but|however|though)\b)[^;:,])*)?",
@@ -23,7 +25,7 @@ def claims_nothing(text: str) -> bool:
     """Whether all of it is greeting, refusal, question or code. When in doubt, it is a claim."""
     prose = _CODE.sub("\n", text).replace("’", "'")
     sentences = [each.strip() for each in _SENTENCE_END.split(prose) if each.strip()]
-    return all(each.endswith(("?", "？")) or _COURTESY.fullmatch(each) for each in sentences)
+    return all(_COURTESY.fullmatch(each) for each in sentences)
 
 
 def loops(tokens: list[int]) -> bool:

@@ -15,7 +15,7 @@ STATISTICS = 8
 _LOWEST_LOGPROB = -20.0
 
 
-class HeadSettings(BaseModel):
+class HeadSettings(BaseModel, extra="forbid"):
     layers: tuple[NonNegativeInt, ...] = Field(min_length=1)
     question: str = "Are you sure?"
     opening: str = "I am"

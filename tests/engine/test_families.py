@@ -5,8 +5,7 @@ import torch
 from accelerate import dispatch_model
 
 from steering import LoadError, Model
-from steering.engine import linear, startup
-from steering.engine.attention import PlainCache
+from steering.engine import devices, linear
 from tests import reference, tiny
 from tests.conftest import needs_gpu
 
@@ -74,7 +73,7 @@ def test_a_cpu_without_onednn_gives_the_same_answers(monkeypatch, tmp_path):
 @needs_gpu
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
 def test_plain_attention_on_a_gpu_gives_the_same_answers(family, monkeypatch, tmp_path):
-    monkeypatch.setattr(startup, "_cache_kind", lambda *_: PlainCache)
+    monkeypatch.setattr(devices, "runs_triton", lambda _: False)
     stock = tiny.stock(family, "cuda")
     assert_equals_stock(stock, tiny.bundle(stock), tmp_path)
 
