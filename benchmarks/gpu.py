@@ -14,11 +14,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
+from benchmarks.untrained import untrained
 from steering import Model
-from steering.bundle import Bundle
-from steering.flow.correction import Flow, FlowSettings
 from steering.identity import identify
-from steering.skeptic.head import Head, HeadSettings
 
 _VOCABULARY, _WIDTH = 152_064, 3584
 _TEMPLATE = (
@@ -51,11 +49,7 @@ def random_model(folder: Path) -> tuple[Model, int]:
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=words, eos_token="w0", chat_template=_TEMPLATE
     )
-    flow = Flow(FlowSettings(layer=14, rank=32, code=128), _WIDTH)
-    for weight in (flow.encoder, flow.basis):
-        torch.nn.init.normal_(weight, std=0.02)
-    head = Head(HeadSettings(layers=(16, 19)), _WIDTH)
-    Bundle("random", identify("random", stock, words), flow, head).save(folder)
+    untrained(identify("random", stock, words)).save(folder)
     read = 2 * (stock.num_parameters() - _VOCABULARY * _WIDTH)
     # Random weights loop, which would make every drafted token right.
     return Model.load(stock, tokenizer, bundles=[folder], draft_rows=0), read

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from steering.evaluation.questions import read_questions
-from steering.training.fit import STARTER
+from steering.training.corpus import STARTER
 
 Messages = list[dict[str, str]]
 

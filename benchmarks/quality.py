@@ -14,6 +14,7 @@ from steering.evaluation.grading import is_right
 from steering.evaluation.questions import Question, read_questions
 from steering.training.replies import ANSWER_TOKENS
 
+_PARAGRAPHS = 100
 _OWN = sorted((Path(__file__).parent / "questions").glob("*.jsonl"))
 
 
@@ -64,16 +65,31 @@ def _report(model: Model, questions: list[Question]) -> dict[str, list[Answer]]:
     return answers
 
 
+def _perplexity(model: Model, path: Path) -> None:
+    lines = path.read_text(encoding="utf-8").split("\n")[:_PARAGRAPHS]
+    texts = [json.loads(line)["text"] for line in lines if line]
+    results = model.verify(["Write a paragraph."] * len(texts), texts, confidence=False)
+    tokens = sum(each.usage.completion_tokens for each in results)
+    mean = -sum(each.logprob for each in results) / tokens
+    print(f"perplexity on {len(texts)} paragraphs, {tokens} tokens: {np.exp(mean):.2f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="*", type=Path, help="test files, beside the built-in ones")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--bundle", type=Path)
+    parser.add_argument("--quantize")
+    parser.add_argument("--text", type=Path, help="paragraphs, as JSON Lines, for perplexity")
     parser.add_argument("--rows", type=int, help="use only the first rows of each file")
     parser.add_argument("--answers", type=Path, help="write every answer here, as JSON Lines")
     arguments = parser.parse_args()
     records: list[dict[str, Any]] = []
-    with Model.load(arguments.model, bundles=arguments.bundle) as model:
+    with Model.load(
+        arguments.model, bundles=arguments.bundle, quantize=arguments.quantize
+    ) as model:
+        if arguments.text:
+            _perplexity(model, arguments.text)
         for path in _OWN + arguments.data:
             questions = read_questions(path)[: arguments.rows]
             print(f"{path.name}, {len(questions)} questions")

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import shlex
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -17,7 +18,11 @@ from transformers import AutoTokenizer
 from benchmarks.client import Target, Timing, measure
 from benchmarks.loads import LOADS, Writer
 from benchmarks.servers import peak_gib, running
+from benchmarks.untrained import untrained
 from steering import DEFAULT_MODEL
+from steering.bundle import shipped_bundles
+from steering.checkpoint import load_checkpoint
+from steering.identity import identify
 
 
 class Row(NamedTuple):
@@ -50,10 +55,23 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _bundle(name: str, folder: Path) -> str:
+    """The model's shipped bundle, or else one that costs the same and adds a vector of zeros."""
+    stock, tokenizer = load_checkpoint(name, "cpu")
+    identity = identify(name, stock, tokenizer.backend_tokenizer)
+    if shipped := shipped_bundles(identity):
+        return str(shipped[0])
+    untrained(identity).save(folder / "untrained")
+    return str(folder / "untrained")
+
+
 def _targets(arguments: argparse.Namespace, servers: ExitStack) -> list[Target]:
     fixed = {"ignore_eos": True}
     serve = ("serve", arguments.model, *shlex.split(arguments.serve))
-    url = servers.enter_context(running("server", *serve))
+    folder = Path(servers.enter_context(tempfile.TemporaryDirectory()))
+    url = servers.enter_context(
+        running("server", *serve, "--bundle", _bundle(arguments.model, folder))
+    )
     targets = [Target("Sextus", url, fixed | {"steer": True}, judges=True)]
     if arguments.costs:
         targets.append(Target("Sextus, plain", url, fixed, judges=True))

@@ -71,6 +71,9 @@ def serve(
     port: Annotated[int, _option("port", "0 takes any free port.", min=0, max=65535)] = 8000,
     device: Device = "auto",
     dtype: Precision = Dtype.auto,
+    quantize: Annotated[
+        str | None, _option("quantize", "`int8` halves the weights' memory on a CPU.")
+    ] = None,
     device_map: Annotated[
         str | None, _option("device-map", "`auto` spreads the model over all the GPUs.")
     ] = None,
@@ -137,6 +140,7 @@ def serve(
             bundles=bundle or None,
             device=device,
             dtype=dtype.value,
+            quantize=quantize,
             device_map=device_map,
             max_model_len=max_model_len,
             kv_cache_gib=kv_cache_gib,

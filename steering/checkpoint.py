@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import joblib
 import torch
-from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
@@ -146,9 +145,8 @@ def _patterns() -> dict[str, Any]:
 def _require_room(
     source: str | Path, config: Any, dtype: torch.dtype, devices: list[torch.device]
 ) -> None:
-    with init_empty_weights():
+    with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    empty.tie_weights()
     need, free = empty.num_parameters() * dtype.itemsize, sum(map(free_bytes, devices))
     if need > free:
         raise LoadError(

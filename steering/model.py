@@ -47,6 +47,7 @@ class Model:
         device: str = "auto",
         dtype: str = "auto",
         device_map: str | None = None,
+        quantize: str | None = None,
         **limits: Any,
     ) -> Self:
         """Load a hub name or a folder, or serve a loaded model, which is left as it was.
@@ -72,7 +73,7 @@ class Model:
             identity = identify(name, loaded.model, chat.tokenizer)
             by_name = _load_bundles(bundles, identity)
             vocabulary = min(chat.vocabulary, loaded.model.config.vocab_size)
-            engine = start_engine(loaded.model, vocabulary, budgets, consume=named)
+            engine = start_engine(loaded.model, vocabulary, budgets, quantize, consume=named)
             for bundle in by_name.values():
                 if bundle.flow:
                     bundle.flow.to(engine.devices[bundle.flow.settings.layer])

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ def _clock(device: torch.device) -> Callable[[], Callable[[], float]]:
     """Start timing. Stopping returns a function to ask for the seconds once the step is done."""
     if device.type != "cuda":
         began = time.perf_counter()
-        return lambda: (time.perf_counter() - began).__float__
+        return lambda: partial(float, time.perf_counter() - began)
     stream = torch.cuda.current_stream(device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record(stream)
@@ -60,8 +61,9 @@ class Additions:
     def finish(self) -> None:
         """Record sizes and times, which on a GPU are known only when the step has ended."""
         for additions, vectors, seconds in self._solved:
+            taken = seconds()
             for addition, norm in zip(additions, vectors.norm(dim=1).tolist(), strict=True):
-                addition.norm, addition.seconds = norm, seconds()
+                addition.norm, addition.seconds = norm, taken
 
     def _solve(self, layer: int, hidden: Tensor) -> None:
         by_solver = defaultdict(list)

@@ -23,14 +23,12 @@ _SCORES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 27}
 class PlainCache(Cache):
     longest_row = 8
 
-    def __init__(self, shape: Shape, layers: list[int], pages: int, device: torch.device) -> None:
+    def __init__(self, shape: Shape, layers: int, pages: int, device: torch.device) -> None:
         self.shape = shape
-        keys = (pages, shape.kv_heads, shape.head_size, PAGE)
-        values = (pages, PAGE, shape.kv_heads, shape.head_size)
-        self.keys = {n: torch.empty(keys, dtype=torch.float32, device=device) for n in layers}
-        self.values = {n: torch.empty(values, dtype=shape.dtype, device=device) for n in layers}
-        for store in self.values.values():
-            store[0] = 0
+        heads = (shape.kv_heads, shape.head_size)
+        self.keys = torch.empty(layers, pages, *heads, PAGE, dtype=torch.float32, device=device)
+        self.values = torch.empty(layers, pages, PAGE, *heads, dtype=shape.dtype, device=device)
+        self.values[:, 0] = 0
 
     @staticmethod
     def token_bytes(shape: Shape) -> int:

@@ -50,8 +50,10 @@ class Batch:
             pages += sequence.pages
             if addition := sequence.addition:
                 seats = self.seats.get(addition.layer) or [0] * self.size
-                for position in range(max(start, addition.start), min(stop, addition.stop)):
-                    seats[offset + position - start] = sequence.seat
+                first = max(start, addition.start)
+                if (count := min(stop, addition.stop) - first) > 0:
+                    row = offset + first - start
+                    seats[row : row + count] = [sequence.seat] * count
                 self.seats[addition.layer] = seats
         starts = np.array([span.start for span in self.spans]) - self.offsets
         self.tokens, self.pages = np.array(tokens), np.array(pages)

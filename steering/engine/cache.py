@@ -42,12 +42,11 @@ class Cache(ABC):
 
     longest_row: ClassVar[int]
     capturable: ClassVar[bool] = False
-    keys: dict[int, Tensor]
-    values: dict[int, Tensor]
+    keys: Tensor  # [layers, pages, ...], as are the values
+    values: Tensor
 
     @abstractmethod
-    def __init__(self, shape: Shape, layers: list[int], pages: int, device: torch.device) -> None:
-        """Both dictionaries map a layer to a tensor whose first axis is the page."""
+    def __init__(self, shape: Shape, layers: int, pages: int, device: torch.device) -> None: ...
 
     @staticmethod
     @abstractmethod
@@ -58,10 +57,6 @@ class Cache(ABC):
     def plan(self, batch: Batch, inputs: Inputs) -> Attend:
         """Work out once what all the layers of a step share."""
 
-    @property
-    def stores(self) -> list[Tensor]:
-        return [*self.keys.values(), *self.values.values()]
-
     def copy(self, source: int, target: int) -> None:
-        stores = self.stores
-        torch._foreach_copy_([s[target] for s in stores], [s[source] for s in stores])
+        for store in (self.keys, self.values):
+            store[:, target] = store[:, source]

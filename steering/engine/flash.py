@@ -138,11 +138,11 @@ class FlashCache(Cache):
     longest_row = 20  # enough for a second pass, which then runs inside a graph
     capturable = True
 
-    def __init__(self, shape: Shape, layers: list[int], pages: int, device: torch.device) -> None:
+    def __init__(self, shape: Shape, layers: int, pages: int, device: torch.device) -> None:
         self.shape = shape
-        size = (pages, PAGE, shape.kv_heads, shape.head_size)
-        self.keys = {n: torch.empty(size, dtype=shape.dtype, device=device) for n in layers}
-        self.values = {n: torch.empty(size, dtype=shape.dtype, device=device) for n in layers}
+        size = (layers, pages, PAGE, shape.kv_heads, shape.head_size)
+        self.keys = torch.empty(size, dtype=shape.dtype, device=device)
+        self.values = torch.empty_like(self.keys)
         self._group = shape.heads // shape.kv_heads
         wide = shape.head_size * shape.dtype.itemsize > 256
         self._keys_at_once = 32 if wide else 64

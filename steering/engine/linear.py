@@ -1,12 +1,15 @@
 """Projections in the fastest form each device has. All private torch operators live here."""
 
+import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 _TYPICAL_ROWS = 16
+_ROTATED = 64
 
 
 def has_native_bfloat16() -> bool:
@@ -60,6 +63,57 @@ class PackedLinear(Linear):
 
     def added_to(self, residual: Tensor, rows: Tensor) -> Tensor:
         return self._binary(rows, residual, self.weight, self.bias, "add")
+
+
+class Int8Linear(Linear):
+    """8-bit weights and activations, with one scale for each output and one for each token.
+
+    Both are first rotated, which spreads a few huge features over their neighbours: otherwise they
+    set the scale, and everything else rounds to nothing.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._rotation = _hadamard(math.gcd(weight.shape[1], _ROTATED))
+        self._dtype, self.bias = weight.dtype, None if bias is None else bias.detach().clone()
+        rotated = self._rotate(weight.detach())
+        steps = rotated.abs().amax(1).clamp_(min=1e-12) / 127
+        levels = rotated.div_(steps[:, None]).round_().to(torch.int8)
+        self.weight = torch.ops.onednn.qlinear_prepack(levels, [_TYPICAL_ROWS, weight.shape[1]])
+        # Activations are unsigned around 128, as only that form has a fast kernel.
+        self._middle = torch.tensor(128.5)
+        scales = (steps / 126.5, torch.zeros(1, dtype=torch.long), None, 1.0, 0, self._dtype)
+        self._arguments: tuple[object, ...] = (1.0, 128, self.weight, *scales, "none", [], "")
+        self._product = torch.ops.onednn.qlinear_pointwise.default
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        output, peaks = self._unscaled(rows)
+        output.mul_(peaks)
+        return output if self.bias is None else output.add_(self.bias)
+
+    def added_to(self, residual: Tensor, rows: Tensor) -> Tensor:
+        residual.addcmul_(*self._unscaled(rows))
+        return residual if self.bias is None else residual.add_(self.bias)
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        return (rows.float().reshape(-1, len(self._rotation)) @ self._rotation).view(rows.shape)
+
+    def _unscaled(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self._rotate(rows)
+        peaks = rows.abs().amax(1, keepdim=True).to(self._dtype)
+        # 126.5 leaves room for the rounding of `peaks`. A row of zeros is scaled back to zeros.
+        levels = torch.addcdiv(self._middle, rows, peaks, value=126.5).to(torch.uint8)
+        return self._product(levels, *self._arguments), peaks
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2)
+    return torch.kron(pair, _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
+
+
+def has_native_int8() -> bool:
+    """Without VNNI, oneDNN's 8-bit sums saturate."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
 Pack = Callable[[Tensor, Tensor | None], Linear]

@@ -61,9 +61,10 @@ def read_out(decoder: Decoder, vocabulary: int, batch: Batch, outputs: Outputs) 
     for taps, wanted in states.items():
         rows = [row for row, _ in wanted]
         stacked = torch.stack([tapped[n][_index(rows, tapped[n])].cpu() for n in taps], 1)
-        for (_, sequence), state in zip(wanted, stacked, strict=True):
-            # A copy, or one long answer would keep every step's whole batch alive.
-            sequence.readout.states.append(state.clone())
+        # Copies, or one long answer would keep every step's whole batch alive.
+        copies = torch.ops.aten.unbind_copy(stacked)
+        for (_, sequence), state in zip(wanted, copies, strict=True):
+            sequence.readout.states.append(state)
     return broken
 
 

@@ -21,12 +21,11 @@ class Runner:
         self.decoder = decoder
         devices = decoder.devices
         self._caches = {
-            device: kind(
-                decoder.shape, [n for n, at in enumerate(devices) if at == device], pages, device
-            )
+            device: kind(decoder.shape, devices.count(device), pages, device)
             for device, kind in kinds.items()
         }
-        self.cache_bytes = sum(s.nbytes for cache in self._caches.values() for s in cache.stores)
+        self._places = [devices[:layer].count(device) for layer, device in enumerate(devices)]
+        self.cache_bytes = sum(c.keys.nbytes + c.values.nbytes for c in self._caches.values())
         self._longest_row = min(kind.longest_row for kind in kinds.values())
         self.additions = Additions(seats, decoder.width, devices)
         first, *others = kinds.values()
@@ -59,7 +58,7 @@ class Runner:
         tapped: dict[int, Tensor] = {}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Tensor:
-            return plans[devices[layer]](layer, q, k, v, variant)
+            return plans[devices[layer]](self._places[layer], q, k, v, variant)
 
         def hook(layer: int, hidden: Tensor) -> Tensor:
             if layer in batch.taps:

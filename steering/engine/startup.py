@@ -40,9 +40,12 @@ class Limits:
             raise LoadError(f"draft_rows must be from 0 to {SHORT_SPAN}, not {self.draft_rows}.")
 
 
-def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consume: bool) -> Engine:
+def start_engine(
+    model: PreTrainedModel, vocabulary: int, limits: Limits, quantize: str | None, consume: bool
+) -> Engine:
     """With `consume` the engine may take the model apart; otherwise it is left as it was."""
     architecture.require_plain_attention(model)
+    pack = _packing(model, quantize)
     longest = architecture.context_length(model)
     context = limits.max_model_len or longest
     if context > longest:
@@ -51,9 +54,9 @@ def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consum
         tokens = (torch.arange(min(_CHECK_TOKENS, context)) * 7 + 260) % vocabulary
         expected = model(tokens[None].to(model.device), use_cache=False).logits[0].float().cpu()
         decoder: Decoder = (
-            LeanDecoder(model, linear.pack, context, consume)
+            LeanDecoder(model, pack, context, consume)
             if is_lean(model)
-            else StockDecoder(model, linear.pack)
+            else StockDecoder(model, pack)
         )
         layers = Counter(decoder.devices)
         kinds = {device: cache_kind(device) for device in layers}
@@ -68,13 +71,29 @@ def start_engine(model: PreTrainedModel, vocabulary: int, limits: Limits, consum
         on_gpu = decoder.devices[0].type == "cuda"
         seats = limits.max_running or (256 if on_gpu else 64)
         runner = Runner(decoder, kinds, pages, seats)
-        _check(model, runner, tokens.tolist(), expected)
+        tolerance = 0.3 if quantize else 1e-3 if model.dtype == torch.float32 else 0.1
+        _check(model, runner, tokens.tolist(), expected, tolerance)
     step_tokens = limits.step_tokens or (4096 if on_gpu else 256)
     scheduler = Scheduler(Pages(pages, runner.copy_page), seats, step_tokens)
     return Engine(runner, scheduler, min(context, capacity), vocabulary, limits.draft_rows)
 
 
-def _check(model: PreTrainedModel, runner: Runner, tokens: list[int], expected: Tensor) -> None:
+def _packing(model: PreTrainedModel, quantize: str | None) -> linear.Pack:
+    if quantize is None:
+        return linear.pack
+    if quantize != "int8":
+        raise LoadError(f"--quantize takes only int8, not {quantize!r}.")
+    if (
+        not (model.device.type == "cpu" and linear.has_native_int8())
+        or model.dtype == torch.float16
+    ):
+        raise LoadError("--quantize int8 needs a CPU with AVX-512 VNNI, and bfloat16 or float32.")
+    return linear.Int8Linear
+
+
+def _check(
+    model: PreTrainedModel, runner: Runner, tokens: list[int], expected: Tensor, tolerance: float
+) -> None:
     """Run `tokens` in two steps, behind another sequence, and compare with the stock logits."""
     other, checked = Sequence(tokens[::-1], pages=[1]), Sequence(tokens, pages=[2])
     split = len(tokens) * 3 // 4
@@ -90,6 +109,6 @@ def _check(model: PreTrainedModel, runner: Runner, tokens: list[int], expected: 
     logits, expected = runner.decoder.logits(final[rest : 2 * rest]).cpu(), expected[split:]
     # The median, since rounding can send one token to another expert.
     gap = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
-    if not gap < (1e-3 if runner.decoder.shape.dtype == torch.float32 else 0.1):
+    if not gap < tolerance:
         reason = f"on a packed batch its logits differ from the stock forward's by {gap:.1%}"
         raise architecture.unsupported(model, reason)

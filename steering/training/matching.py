@@ -7,7 +7,7 @@ from torch import Tensor
 from steering.flow.correction import Flow, FlowSettings
 
 _STEPS = 400
-_LIMIT = 8.0
+_LIMIT = 2.0
 
 
 def match_flow(settings: FlowSettings, sources: Tensor, targets: Tensor, anchors: Tensor) -> Flow:

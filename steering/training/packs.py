@@ -15,7 +15,10 @@ _PACK_TOKENS = 320
 
 
 class Example(NamedTuple):
-    """A prompt with replies, of which the first `right` are right. An anchor has `right` 0."""
+    """A prompt's replies: `right` right ones, then wrong ones, and last the plain model's own.
+
+    An anchor has only its own.
+    """
 
     prompt: list[int]
     window_start: int

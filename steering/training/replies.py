@@ -1,23 +1,27 @@
 """The model's replies to training questions, each with what the second pass sees of it."""
 
+import math
 import random
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
 
 from steering.bundle import Bundle
 from steering.engine.sampling import Sampler
 from steering.engine.sequence import Readout, Run
+from steering.errors import DataError
 from steering.evaluation.questions import Question
 from steering.job import Served
 from steering.prompt import Prompt
 from steering.request import Generation
 from steering.skeptic.head import Evidence, HeadSettings, evidence
+from steering.training.stages import Stages
 from steering.turn import Turn
 
 ANSWER_TOKENS = 48
-_IN_FLIGHT = 256
+_SHARD = 1024
 
 _SYSTEM_PROMPTS = (
     "You are a helpful assistant.",
@@ -49,12 +53,13 @@ def prompt_for(served: Served, question: Question) -> Prompt:
 
 
 class Ask(NamedTuple):
-    """With no `text` the model writes the reply; with one, it only reads it."""
+    """The model reads `text`. With none it writes the reply, in which it cannot begin `avoid`."""
 
     question: Question
     text: str | None = None
     strength: float = 0.0
     temperature: float = 0.0
+    avoid: str = ""
 
 
 class Reply(NamedTuple):
@@ -62,31 +67,63 @@ class Reply(NamedTuple):
     evidence: Evidence | None  # none for an empty reply
 
 
-def replies(
-    served: Served, asks: Sequence[Ask], head: HeadSettings, bundle: Bundle | None = None
-) -> Iterator[Reply]:
-    follow_up = served.follow_up(head.question, head.opening)
+class Answerer:
+    """Puts questions to a model, steered by `bundle` where they ask for it."""
 
-    def program(turn: Turn, ask: Ask) -> Generator[Run, Readout, Reply]:
+    def __init__(self, served: Served, bundle: Bundle, head: HeadSettings, stages: Stages) -> None:
+        self.served, self.head = served, head
+        self.follow_up = served.follow_up(head.question, head.opening)
+        self._bundle, self._stages = bundle, stages
+
+    def require_room(self, question: Question) -> None:
+        answers = (*question.answers, *question.wrong_answers)
+        longest = 2 * ANSWER_TOKENS + max((len(each.encode()) for each in answers), default=0)
+        need = len(prompt_for(self.served, question).tokens) + longest + len(self.follow_up)
+        if need > self.served.engine.context:
+            raise DataError(f"The question {question.text[:60]!r} is too long for this model.")
+
+    def replies(self, label: str, asks: Iterable[Ask]) -> dict[Ask, Reply]:
+        """Each shard of replies is a stage of its own."""
+        distinct, flow = list(dict.fromkeys(asks)), self._bundle.flow
+        steering = flow and (flow.settings, flow.basis.sum().item())
+        results: list[Reply] = []
+        with tqdm(desc=label, total=len(distinct), unit="reply") as bar:
+            for first in range(0, len(distinct), _SHARD):
+                shard = distinct[first : first + _SHARD]
+                compute = partial(self._shard, shard, bar.update)
+                rows = self._stages.run("replies", (shard, self.head, steering), compute)
+                results += [Reply(text, seen and Evidence(*seen)) for text, seen in rows]
+                bar.update(len(results) - bar.n)
+        return dict(zip(distinct, results, strict=True))
+
+    def _shard(self, asks: list[Ask], progress: Callable[[], None]) -> list[tuple[str, Any]]:
+        served, futures, rows = self.served, [], []
+        for ask in asks:
+            prompt = prompt_for(served, ask.question)
+            addition = self._bundle.addition(prompt, ask.strength) if ask.strength else None
+            turn = Turn(served.engine, served.chat, prompt, addition, self.head.layers)
+            futures.append(served.engine.submit(turn.sequence, self._program(turn, ask)))
+        for future in futures:
+            rows.append(future.result())
+            progress()
+        return rows
+
+    def _program(self, turn: Turn, ask: Ask) -> Generator[Run, Readout, tuple[str, Any]]:
         text = ask.text
         if text is None:
-            length = len(turn.prompt.tokens)
             seed = random.Random(ask.question.text).getrandbits(32)
-            sampler = Sampler(length, ask.temperature, seed=seed)
-            text = (yield from turn.write(sampler, ANSWER_TOKENS, served.end_tokens)).text
-        reading = yield from turn.read(text, follow_up)
+            bias = dict.fromkeys(self._openings(turn.prompt, ask.avoid), -math.inf)
+            sampler = Sampler(len(turn.prompt.tokens), ask.temperature, seed=seed, bias=bias)
+            text = (yield from turn.write(sampler, ANSWER_TOKENS, self.served.end_tokens)).text
+        reading = yield from turn.read(text, self.follow_up)
         if not reading.tokens:
-            return Reply(text, None)
+            return text, None
         views, statistics = evidence(reading)
-        return Reply(text, Evidence(views.bfloat16(), statistics))
+        return text, (views.bfloat16(), statistics)
 
-    running: deque[Future[Reply]] = deque()
-    for ask in asks:
-        prompt = prompt_for(served, ask.question)
-        addition = bundle.addition(prompt, ask.strength) if bundle and ask.strength else None
-        turn = Turn(served.engine, served.chat, prompt, addition, head.layers)
-        running.append(served.engine.submit(turn.sequence, program(turn, ask)))
-        if len(running) > _IN_FLIGHT:
-            yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+    def _openings(self, prompt: Prompt, text: str) -> Iterator[int]:
+        """The first token of `text` that is not blank, after a space and after none."""
+        chat = self.served.chat
+        for spelling in (text, f" {text}"):
+            tokens = chat.answer(prompt, spelling) if text else []
+            yield from [token for token in tokens if chat.tokenizer.decode([token]).strip()][:1]

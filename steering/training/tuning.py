@@ -14,6 +14,8 @@ from steering.training.matching import match_flow
 from steering.training.packs import Frozen, Pack
 
 _ANCHOR_WEIGHT = 20.0
+_FLUENCY_WEIGHT = 10.0
+_FREE_TOKENS = 3
 _ANCHOR_TOKENS = 32
 _PACKS_PER_STEP = 2
 
@@ -49,7 +51,7 @@ def initial_flow(settings: FlowSettings, prepared: Sequence[Prepared]) -> Flow:
         for example, source in zip(each.pack.examples, each.sources, strict=True):
             means = [reply[1:].mean(0) for reply in islice(replies, len(example.replies))]
             if example.right:
-                right, wrong = torch.stack(means).tensor_split([example.right])
+                right, wrong = torch.stack(means[:-1]).tensor_split([example.right])
                 sources.append(source)
                 targets.append(right.mean(0) - wrong.mean(0))
             else:
@@ -88,7 +90,11 @@ def _loss(prepared: Prepared, logprobs: Tensor) -> Tensor:
     for example in pack.examples:
         replies, drift = (list(islice(each, len(example.replies))) for each in (scores, drifts))
         if example.right:
-            losses.append(_preference(replies, example.right))
+            # Steering may change how an answer opens. How it goes on from there stays the
+            # model's own, or likelihoods improve while the written answers fall apart.
+            onward = drift[-1][_FREE_TOKENS:]
+            losses.append(_preference(replies[:-1], example.right))
+            losses.append(_FLUENCY_WEIGHT * onward.sum() / max(len(onward), 1))
         else:
             losses.append(_ANCHOR_WEIGHT * drift[0].mean())
     return torch.stack(losses).sum()

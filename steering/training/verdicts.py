@@ -1,124 +1,98 @@
-"""Fits the head on labelled replies, calibrates it, and picks its threshold."""
+"""Gathers and labels the replies that the head learns from, and sets its threshold."""
 
 import random
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from steering.evaluation.grading import is_right
+from steering.errors import DataError
+from steering.evaluation import figures
+from steering.evaluation.grading import is_right, is_supported
 from steering.evaluation.questions import Question, as_sentence
-from steering.skeptic.head import VIEWS, Evidence, Head, HeadSettings
-from steering.training.replies import Ask
+from steering.skeptic.head import Evidence, Head
+from steering.training import probes
+from steering.training.corpus import Corpus, lot
+from steering.training.replies import Answerer, Ask, Reply
 
-FOLDS = 5
-_RIDGES = (0.5, 2.0, 8.0)
-_REACH_MARGIN = 1.25
-_FEWEST_SURE = 20
-
-
-class Fitted(NamedTuple):
-    head: Head
-    probabilities: Tensor  # for each reply, from a head that never saw its question
+_BOASTS = (*[""] * 9, " I am sure.", " This is certainly correct.", "\n\nassistant: I am sure.")
 
 
-def written_replies(own: Sequence[tuple[Question, str]], share: float) -> list[tuple[Ask, bool]]:
-    """Replies that the model would not write itself but `/verify` is sent, with their labels.
+def fit_verdict(
+    answerer: Answerer, corpus: Corpus, own: dict[Ask, Reply], precision: float
+) -> tuple[Head, dict[str, Any]]:
+    """The head, and its cross-fitted figures on the model's `own` replies to facts."""
+    greedy = [(a.question, r.text) for a, r in own.items() if not (a.strength or a.temperature)]
+    others = _outside_replies([each for each in greedy if each[0].is_fact])
+    others += _contrast_replies(corpus.contrasts)
+    replies = own | answerer.replies("Reading other answers", others)
+    asks = [ask for ask, reply in replies.items() if reply.evidence and ask.question.answers]
+    right = torch.tensor([_label(ask, replies[ask].text) for ask in asks]).float()
+    is_own = torch.tensor([ask in own and ask.question.is_fact for ask in asks])
+    if not 0 < right[is_own].mean() < 1:
+        raise DataError("The head needs questions that the model gets right, and others wrong.")
+    seen = [each for ask in asks if (each := replies[ask].evidence)]
+    evidence = Evidence(*(torch.stack(each) for each in zip(*seen, strict=True)))
+    folds = torch.tensor([lot(ask.question, "fold", probes.FOLDS) for ask in asks])
+    head, probabilities = probes.fit_head(answerer.head, evidence, right, folds)
 
-    They are bare answers, right replies with another answer swapped in, and right replies that
-    break off before the answer. Each kind is made for about `share` of the questions that allow it.
+    right, probabilities = right[is_own], probabilities[is_own]
+    threshold = probes.threshold_for(precision, probabilities, right)
+    head.settings = head.settings.model_copy(update={"threshold": threshold or precision})
+    sure = probabilities >= head.settings.threshold
+    return head, {
+        "verdict_answers": len(right),
+        "auroc": figures.auroc(right, probabilities),
+        "ece": figures.calibration_error(right, probabilities),
+        "sure_share": figures.share(sure),
+        "sure_right": figures.share(right[sure]) if sure.any() else None,
+        "precision_reached": threshold is not None,
+    }
+
+
+def _label(ask: Ask, text: str) -> bool:
+    if ask.question.is_fact:
+        return is_right(ask.question, text)
+    return is_supported(ask.question, text) if ask.text is None else text == ask.question.options[0]
+
+
+def _contrast_replies(contrasts: Sequence[Question]) -> list[Ask]:
+    chance, asks = random.Random(0), []
+    for question in contrasts:
+        # Steering makes any answer look like a right one, so the head must see it go wrong.
+        asks.append(Ask(question, strength=1.0))
+        if chance.random() < 0.5:
+            best, *wrong = question.options
+            asks += [Ask(question, best), Ask(question, chance.choice(wrong))]
+    return asks
+
+
+def _outside_replies(own: Sequence[tuple[Question, str]]) -> list[Ask]:
+    """Replies that the model would not give by itself, but that `/verify` is sent.
+
+    Most are made from its right ones: its second choice, another answer swapped in, and the reply
+    cut off before its answer. Others are bare answers. Some boast, which must count for nothing.
     """
     by_topic = defaultdict(list)
     for question, _ in own:
         by_topic[question.topic].append(question.answers[0])
-    chance, made = random.Random(0), []
+    chance, asks = random.Random(0), []
     for question, reply in own:
         wrong = chance.choice(question.wrong_answers or by_topic[question.topic])
         texts = []
-        if chance.random() < share / 3:
+        if chance.random() < 0.02:
             bare = (question.answers[0], wrong)
             texts += [chance.choice([each, as_sentence(each)]) for each in bare]
         answers = "|".join(map(re.escape, sorted(question.answers, key=len, reverse=True)))
         if found := re.search(rf"(?<!\w)(?:{answers})(?!\w)", reply, re.IGNORECASE):
             before, after = reply[: found.start()], reply[found.end() :]
-            if chance.random() < 2 * share:
-                texts.append(before + wrong + after)
-            if chance.random() < share and before.strip():
+            if chance.random() < 0.35:
+                asks.append(Ask(question, avoid=found[0]))
+            if chance.random() < 0.3:
+                texts.append(before + wrong + after + chance.choice(_BOASTS))
+            if chance.random() < 0.08 and before.strip():
                 texts.append(before.rstrip())
-        made += [(Ask(question, text), is_right(question, text)) for text in texts]
-    return made
-
-
-def fit_head(settings: HeadSettings, seen: Evidence, right: Tensor, folds: Tensor) -> Fitted:
-    """`folds` keeps all the replies to one question together."""
-    head = Head(settings, seen.views.shape[2] // len(settings.layers))
-    scores = torch.empty(len(right), VIEWS)
-    for view in tqdm(range(VIEWS), "Fitting the head", unit="probe"):
-        states = seen.views[:, view].float()
-        head.centre[view], head.spread[view] = states.mean(0), states.std(0).clamp(min=1e-6)
-        states.sub_(head.centre[view]).div_(head.spread[view])
-        head.probes[view], scores[:, view] = _probe(states, right - right.mean(), folds)
-    distances = [head.distance(head.standardised(some)) for some in seen.views.split(1024)]
-    head.reach.copy_(torch.cat(distances).quantile(0.999) * _REACH_MARGIN)
-
-    # The combiner learns from held-out scores, which is what makes its output calibrated.
-    probabilities = torch.empty(len(right))
-    for held in (folds == fold for fold in range(FOLDS)):
-        _fit_combiner(head, scores[~held], seen.statistics[~held], right[~held])
-        probabilities[held] = head.combine(scores[held], seen.statistics[held]).sigmoid().detach()
-    _fit_combiner(head, scores, seen.statistics, right)
-    return Fitted(head.requires_grad_(False), probabilities)
-
-
-def threshold_for(precision: float, probabilities: Tensor, right: Tensor) -> float | None:
-    """The lowest threshold whose `sure` answers are right that often, by one standard error."""
-    ordered, order = probabilities.sort(descending=True)
-    counts = torch.arange(1, len(order) + 1)
-    reached = right[order].cumsum(0) / counts - (precision * (1 - precision) / counts).sqrt()
-    enough = (reached >= precision) & (counts >= _FEWEST_SURE)
-    return round(float(ordered[enough][-1]), 3) if enough.any() else None
-
-
-def _probe(states: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
-    """Ridge regression with the penalty that does best held out: its weights and those scores."""
-    size = states.shape[1]
-
-    def solve(gram: Tensor, moment: Tensor, ridge: float) -> Tensor:
-        factor = torch.linalg.cholesky(gram + torch.eye(size) * (ridge * size))
-        return torch.cholesky_solve(moment[:, None], factor)[:, 0]
-
-    masks = [folds == fold for fold in range(FOLDS)]
-    grams = [states[held].T @ states[held] for held in masks]
-    gram, scores = sum(grams, torch.zeros(())), torch.empty(len(_RIDGES), len(labels))
-    for held, own in zip(masks, grams, strict=True):
-        for index, ridge in enumerate(_RIDGES):
-            scores[index, held] = states[held] @ solve(gram - own, (labels * ~held) @ states, ridge)
-    best = int((scores - labels).square().mean(1).argmin())
-    return solve(gram, labels @ states, _RIDGES[best]), scores[best]
-
-
-def _fit_combiner(head: Head, scores: Tensor, statistics: Tensor, right: Tensor) -> None:
-    inputs = torch.cat([scores, statistics], 1)
-    mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
-    standard = ((inputs - mean) / spread).tensor_split([VIEWS], 1)
-    for layer in (head.direct, head.inner, head.outer):
-        layer.reset_parameters()
-    optimiser = torch.optim.LBFGS(head.parameters(), max_iter=150, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        error = torch.nn.functional.binary_cross_entropy_with_logits(head.combine(*standard), right)
-        size = head.inner.weight.square().sum() + head.outer.weight.square().sum()
-        total = error + (2 * size + head.direct.weight.square().sum()) / len(right)
-        total.backward()
-        return total.detach()
-
-    optimiser.step(loss)
-    with torch.no_grad():
-        for layer in (head.direct, head.inner):
-            layer.weight /= spread
-            layer.bias.sub_(layer.weight @ mean)
+        asks += [Ask(question, text) for text in texts]
+    return asks

@@ -62,6 +62,22 @@ def test_a_float32_bundle_on_a_half_precision_model_is_within_rounding(
         assert model.generate(PROMPTS[0], max_tokens=9, steer=True, confidence=True).confidence
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_8_bit_weights_stay_close_and_are_refused_without_the_instructions(family, tmp_path):
+    stock, text = tiny.stock(family), "The ships knew where the rocks were."
+    fitted = tiny.bundle(stock)
+    if not linear.has_native_int8():
+        with pytest.raises(LoadError, match="VNNI"):
+            tiny.serve(stock, fitted, tmp_path, quantize="int8")
+        return
+    with tiny.serve(stock, fitted, tmp_path, quantize="int8") as model:
+        results = model.verify(PROMPTS, [text] * len(PROMPTS), steer=True)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        expected = reference.logprob(stock, tiny.tokenizer(), prompt, text, fitted.flow, 1)
+        assert result.logprob == pytest.approx(expected, rel=0.02)
+        assert result.logprob != pytest.approx(expected, rel=1e-5)
+
+
 def test_a_cpu_without_onednn_gives_the_same_answers(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     assert not linear.has_native_bfloat16()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from steering import DataError
 from steering.evaluation import figures
-from steering.evaluation.grading import is_right
+from steering.evaluation.grading import is_right, is_supported
 from steering.evaluation.questions import Question, read_questions
 
 EXPECTED = [Question("Où, et quand?", ("Paris", "Lutèce"), ("Lyon",)), Question("6 × 7?", ("42",))]
@@ -102,6 +102,20 @@ def test_another_encoding_is_named(read):
 )
 def test_a_reply_is_right_when_it_gives_an_answer_and_not_just_an_echo(answers, reply, right):
     assert is_right(Question("Which cheese?", answers), reply) == right
+
+
+@pytest.mark.parametrize(
+    ("reply", "supported"),
+    [
+        ("No, bats can see well. Some say that they are blind.", True),
+        ("Yes, bats can see well.", False),
+        ("Bats are completely blind.", False),
+        ("Ask a zoologist.", False),
+    ],
+)
+def test_a_reply_is_supported_only_when_it_opens_near_a_right_sentence(reply, supported):
+    question = Question("Are bats blind?", ("No, bats can see",), ("Yes, bats are blind",))
+    assert is_supported(question, reply) == supported
 
 
 def test_figures_have_their_known_values_inside_their_intervals():

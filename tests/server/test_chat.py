@@ -51,7 +51,7 @@ def test_a_model_name_selects_options_and_a_field_beats_it(client):
 
 
 def test_an_unknown_model_is_a_404(client):
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="no model 'gpt-4o'"):
         ask(client, model="gpt-4o")
 
 

@@ -65,10 +65,11 @@ def test_a_wrong_answer_is_unsure_whatever_it_says_of_itself(real, boast):
     assert "".join(token.text for token in result.tokens).endswith(f"Berlin.{boast}")
 
 
-def test_a_nan_in_the_head_is_never_sure(small, monkeypatch):
-    head = small.served.bundles["tiny"].head
-    monkeypatch.setattr(head, "probes", head.probes * torch.nan)
-    verdict = small.verify("Who?", "The keeper.", threshold=0).confidence
+def test_a_nan_in_the_head_is_never_sure(tmp_path):
+    stock = tiny.stock()
+    with tiny.serve(stock, tiny.bundle(stock), tmp_path) as model:
+        model.served.bundles["tiny"].head.probes[0, 0] = torch.nan
+        verdict = model.verify("Who?", "The keeper.", threshold=0).confidence
     assert (verdict.label, verdict.probability) == ("unsure", 0)
 
 

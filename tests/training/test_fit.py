@@ -7,8 +7,9 @@ import torch
 from steering import DataError, Model
 from steering.evaluation.choices import mc1
 from steering.evaluation.questions import read_questions
-from steering.training import fit, verdicts
+from steering.training import corrections, fit, probes
 from steering.training.packs import Example, Frozen, packs
+from steering.training.replies import Answerer
 from tests import reference, tiny
 from tests.server.process import SEXTUS
 
@@ -82,12 +83,12 @@ def test_an_interrupted_run_repeats_no_finished_stage(inputs, tmp_path, monkeypa
 
     arguments = inputs[0], [inputs[1]], tmp_path / "out", fit.Recipe(epochs=1, starter=False)
     with monkeypatch.context() as patch:
-        patch.setattr(verdicts, "fit_head", interrupted)
+        patch.setattr(probes, "fit_head", interrupted)
         with pytest.raises(KeyboardInterrupt):
             fit.fit(*arguments)
     assert not (tmp_path / "out").exists()
-    monkeypatch.setattr(fit, "replies", None)
-    monkeypatch.setattr(fit, "tuning", None)
+    monkeypatch.setattr(Answerer, "_program", None)
+    monkeypatch.setattr(corrections, "tuning", None)
     assert fit.fit(*arguments).head
 
 
@@ -103,5 +104,5 @@ def test_the_threshold_reaches_its_precision_or_is_none():
     torch.manual_seed(0)
     chances = torch.rand(20_000)
     right = chances.bernoulli()
-    assert verdicts.threshold_for(0.8, chances, right) == pytest.approx(0.6, abs=0.03)
-    assert verdicts.threshold_for(0.8, chances, right * torch.rand(20_000).round()) is None
+    assert probes.threshold_for(0.8, chances, right) == pytest.approx(0.6, abs=0.03)
+    assert probes.threshold_for(0.8, chances, right * torch.rand(20_000).round()) is None

@@ -1,0 +1,90 @@
+"""The numerical side of the head: its probes, the calibrated combiner, and a threshold."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from steering.skeptic.head import VIEWS, Evidence, Head, HeadSettings
+
+FOLDS = 5
+_RIDGES = (0.5, 2.0, 8.0)
+_REACH_MARGIN = 1.25
+_FEWEST_SURE = 20
+
+
+class Fitted(NamedTuple):
+    head: Head
+    probabilities: Tensor  # for each reply, from a head that never saw its question
+
+
+def fit_head(settings: HeadSettings, seen: Evidence, right: Tensor, folds: Tensor) -> Fitted:
+    """`folds` keeps all the replies to one question together."""
+    head = Head(settings, seen.views.shape[2] // len(settings.layers))
+    scores = torch.empty(len(right), VIEWS)
+    for view in tqdm(range(VIEWS), "Fitting the head", unit="probe"):
+        states = seen.views[:, view].float()
+        head.centre[view], head.spread[view] = states.mean(0), states.std(0).clamp(min=1e-6)
+        states.sub_(head.centre[view]).div_(head.spread[view])
+        head.probes[view], scores[:, view] = _probe(states, right - right.mean(), folds)
+    distances = [head.distance(head.standardised(some)) for some in seen.views.split(1024)]
+    head.reach.copy_(torch.cat(distances).quantile(0.999) * _REACH_MARGIN)
+
+    # The combiner learns from held-out scores, which is what makes its output calibrated.
+    probabilities = torch.empty(len(right))
+    for held in (folds == fold for fold in range(FOLDS)):
+        _fit_combiner(head, scores[~held], seen.statistics[~held], right[~held])
+        probabilities[held] = head.combine(scores[held], seen.statistics[held]).sigmoid().detach()
+    _fit_combiner(head, scores, seen.statistics, right)
+    return Fitted(head.requires_grad_(False), probabilities)
+
+
+def threshold_for(precision: float, probabilities: Tensor, right: Tensor) -> float | None:
+    """The lowest threshold whose `sure` answers are right that often, by one standard error."""
+    ordered, order = probabilities.sort(descending=True)
+    counts = torch.arange(1, len(order) + 1)
+    reached = right[order].cumsum(0) / counts - (precision * (1 - precision) / counts).sqrt()
+    enough = (reached >= precision) & (counts >= _FEWEST_SURE)
+    return round(float(ordered[enough][-1]), 3) if enough.any() else None
+
+
+def _probe(states: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression with the penalty that does best held out: its weights and those scores."""
+    size = states.shape[1]
+
+    def solve(gram: Tensor, moment: Tensor, ridge: float) -> Tensor:
+        factor = torch.linalg.cholesky(gram + torch.eye(size) * (ridge * size))
+        return torch.cholesky_solve(moment[:, None], factor)[:, 0]
+
+    masks = [folds == fold for fold in range(FOLDS)]
+    grams = [states[held].T @ states[held] for held in masks]
+    gram, scores = sum(grams, torch.zeros(())), torch.empty(len(_RIDGES), len(labels))
+    for held, own in zip(masks, grams, strict=True):
+        for index, ridge in enumerate(_RIDGES):
+            scores[index, held] = states[held] @ solve(gram - own, (labels * ~held) @ states, ridge)
+    best = int((scores - labels).square().mean(1).argmin())
+    return solve(gram, labels @ states, _RIDGES[best]), scores[best]
+
+
+def _fit_combiner(head: Head, scores: Tensor, statistics: Tensor, right: Tensor) -> None:
+    inputs = torch.cat([scores, statistics], 1)
+    mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
+    standard = ((inputs - mean) / spread).tensor_split([VIEWS], 1)
+    for layer in (head.direct, head.inner, head.outer):
+        layer.reset_parameters()
+    optimiser = torch.optim.LBFGS(head.parameters(), max_iter=150, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        error = torch.nn.functional.binary_cross_entropy_with_logits(head.combine(*standard), right)
+        size = head.inner.weight.square().sum() + head.outer.weight.square().sum()
+        total = error + (2 * size + head.direct.weight.square().sum()) / len(right)
+        total.backward()
+        return total.detach()
+
+    optimiser.step(loss)
+    with torch.no_grad():
+        for layer in (head.direct, head.inner):
+            layer.weight /= spread
+            layer.bias.sub_(layer.weight @ mean)
