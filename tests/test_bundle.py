@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 from steering import LoadError, Model, RequestError
 from steering.bundle import load_bundle
+from steering.identity import Identity
+from steering.skeptic.head import Evidence
 from tests import tiny
 
 STOCK = tiny.stock()
@@ -85,3 +88,14 @@ def test_a_request_chooses_among_bundles_and_is_told_what_one_lacks(folder):
             model.generate("Hi", confidence=True, bundle="other")
         with pytest.raises(RequestError, match="mine, other"):
             model.generate("Hi", steer=True, bundle=str(folder))
+
+
+def test_a_bundle_stored_in_format_1_still_computes_the_same():
+    stored = Path(__file__).parent / "bundles" / "format-1"
+    opened = load_bundle(
+        stored, Identity(**json.loads((stored / "bundle.json").read_text())["model"])
+    )
+    state = torch.linspace(-1, 1, 64)[None]
+    probability, _ = opened.head(Evidence(state.repeat(4, 2), torch.linspace(-2, 0, 8)))
+    assert opened.flow(state)[0, :3].tolist() == pytest.approx([0.6007, 0.0107, -0.0562], abs=1e-3)
+    assert probability.item() == pytest.approx(0.5974, abs=1e-3)

@@ -7,7 +7,7 @@ from torch import Tensor
 from steering.flow.correction import Flow, FlowSettings
 
 _STEPS = 400
-_LIMIT = 2.0
+_LIMIT = 1.5
 
 
 def match_flow(settings: FlowSettings, sources: Tensor, targets: Tensor, anchors: Tensor) -> Flow:

@@ -7,6 +7,8 @@ from typing import TypeVar
 import joblib
 import torch
 
+from steering.errors import DataError
+
 T = TypeVar("T")
 
 
@@ -16,7 +18,10 @@ class Stages:
     def __init__(self, folder: Path, context: object) -> None:
         self.folder = folder
         self._context = context
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DataError(f"{folder} cannot be made ({error.strerror}): see --out.") from None
 
     def run(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
         """`compute` returns tensors and plain values, in lists, tuples and dictionaries."""

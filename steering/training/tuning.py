@@ -14,7 +14,7 @@ from steering.training.matching import match_flow
 from steering.training.packs import Frozen, Pack
 
 _ANCHOR_WEIGHT = 20.0
-_FLUENCY_WEIGHT = 10.0
+_FLUENCY_WEIGHT = 2.0
 _FREE_TOKENS = 3
 _ANCHOR_TOKENS = 32
 _PACKS_PER_STEP = 2
