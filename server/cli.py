@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import steering
+from server.allocator import keep_freed_memory
 from steering.errors import LoadError, SextusError
 from steering.request import Defaults
 
@@ -181,6 +182,7 @@ def fit(
 
 
 def main() -> None:
+    keep_freed_memory()
     # What transformers would warn of is refused in one sentence.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

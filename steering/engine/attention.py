@@ -9,6 +9,7 @@ rows, and scores need more precision than bfloat16 has, so keys are kept in floa
 import math
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,23 +17,27 @@ from steering.engine.batch import Batch, Inputs
 from steering.engine.cache import Attend, Cache, Shape, Variant
 from steering.engine.linear import products
 from steering.engine.pages import PAGE, pages_for
+from steering.engine.sequence import SHORT_SPAN
 
+_CACHE_LINE = 64
 _SCORES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 27}
 
 
 class PlainCache(Cache):
-    longest_row = 8
-
     def __init__(self, shape: Shape, layers: int, pages: int, device: torch.device) -> None:
         self.shape = shape
         heads = (shape.kv_heads, shape.head_size)
-        self.keys = torch.empty(layers, pages, *heads, PAGE, dtype=torch.float32, device=device)
-        self.values = torch.empty(layers, pages, PAGE, *heads, dtype=shape.dtype, device=device)
+        self.keys = _store((layers, pages, *heads, PAGE), torch.float32, device)
+        self.values = _store((layers, pages, PAGE, *heads), shape.dtype, device)
         self.values[:, 0] = 0
 
     @staticmethod
     def token_bytes(shape: Shape) -> int:
         return shape.kv_heads * shape.head_size * (4 + shape.dtype.itemsize)
+
+    @staticmethod
+    def by_rows(count: int, context: int) -> bool:
+        return count <= SHORT_SPAN or (count <= 32 and context <= 256)
 
     def plan(self, batch: Batch, inputs: Inputs) -> Attend:
         page, offset = inputs.slots // PAGE, inputs.slots % PAGE
@@ -57,6 +62,14 @@ class PlainCache(Cache):
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
         return attend
+
+
+def _store(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(size, dtype=dtype, device=device)
+    # NumPy asks the kernel for huge pages, which spares a fault at every 4 KiB first written.
+    raw = torch.from_numpy(np.empty(math.prod(size) * dtype.itemsize + _CACHE_LINE, np.uint8))
+    return raw[-raw.data_ptr() % _CACHE_LINE :][: len(raw) - _CACHE_LINE].view(dtype).view(size)
 
 
 def _alike(batch: Batch, window: int | None) -> list[slice]:

@@ -1,5 +1,6 @@
 """One step's spans, packed into a single row of tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -25,21 +26,21 @@ class Inputs(NamedTuple):
 
 @dataclass
 class Batch:
-    """Spans of up to `longest_row` tokens come first: attention takes their tokens one by one."""
+    """The spans that attention takes `by_rows`, token by token, come first; then the chunks."""
 
     spans: list[Span]
-    longest_row: int
+    by_rows: Callable[[int, int], bool]
 
     def __post_init__(self) -> None:
         self.spans = sorted(self.spans, key=self._order)
         counts = [span.stop - span.start for span in self.spans]
         *self.offsets, self.size = accumulate(counts, initial=0)
-        self.rows = sum(count for count in counts if count <= self.longest_row)
         self.chunks = [
             (offset, span)
-            for offset, span, count in zip(self.offsets, self.spans, counts, strict=True)
-            if count > self.longest_row
+            for offset, span in zip(self.offsets, self.spans, strict=True)
+            if self._order(span)[0]
         ]
+        self.rows = self.chunks[0][0] if self.chunks else self.size
         tokens: list[int] = []
         pages: list[int] = []
         tables = []
@@ -63,7 +64,7 @@ class Batch:
         self.taps = tuple(sorted({tap for span in self.spans for tap in span.sequence.taps}))
 
     def _order(self, span: Span) -> tuple[bool, int]:
-        return span.stop - span.start > self.longest_row, span.stop
+        return not self.by_rows(span.stop - span.start, span.stop), span.stop
 
     def packed(self, size: int) -> NDArray[np.int64]:
         """Every input in one array, for one copy to a device, padded to `size` tokens."""

@@ -40,7 +40,6 @@ It stores the keys and values, then lets each token attend to its own sequence u
 class Cache(ABC):
     """Pages of keys and values for some layers."""
 
-    longest_row: ClassVar[int]
     capturable: ClassVar[bool] = False
     keys: Tensor  # [layers, pages, ...], as are the values
     values: Tensor
@@ -52,6 +51,11 @@ class Cache(ABC):
     @abstractmethod
     def token_bytes(shape: Shape) -> int:
         """The memory that one token takes in one layer."""
+
+    @staticmethod
+    @abstractmethod
+    def by_rows(count: int, context: int) -> bool:
+        """Whether a span's `count` tokens are faster taken one by one than as a chunk."""
 
     @abstractmethod
     def plan(self, batch: Batch, inputs: Inputs) -> Attend:

@@ -135,7 +135,6 @@ def _padded(size: int) -> int:
 
 
 class FlashCache(Cache):
-    longest_row = 20  # enough for a second pass, which then runs inside a graph
     capturable = True
 
     def __init__(self, shape: Shape, layers: int, pages: int, device: torch.device) -> None:
@@ -151,6 +150,10 @@ class FlashCache(Cache):
     @staticmethod
     def token_bytes(shape: Shape) -> int:
         return 2 * shape.kv_heads * shape.head_size * shape.dtype.itemsize
+
+    @staticmethod
+    def by_rows(count: int, context: int) -> bool:
+        return count <= 20  # enough for a second pass, which then runs inside a graph
 
     def plan(self, batch: Batch, inputs: Inputs) -> Attend:
         heads, kv_heads, size = self.shape.heads, self.shape.kv_heads, self.shape.head_size

@@ -26,7 +26,7 @@ class Runner:
         }
         self._places = [devices[:layer].count(device) for layer, device in enumerate(devices)]
         self.cache_bytes = sum(c.keys.nbytes + c.values.nbytes for c in self._caches.values())
-        self._longest_row = min(kind.longest_row for kind in kinds.values())
+        self._by_rows = kinds[devices[0]].by_rows
         self.additions = Additions(seats, decoder.width, devices)
         first, *others = kinds.values()
         # Stock blocks may branch on the host, as a mixture of experts does.
@@ -38,7 +38,7 @@ class Runner:
             cache.copy(source, target)
 
     def forward(self, spans: list[Span]) -> tuple[Batch, Outputs]:
-        batch = Batch(spans, self._longest_row)
+        batch = Batch(spans, self._by_rows)
         solving = self.additions.prepare(batch)
         if self._graphs and not solving and self._graphs.takes(batch):
             return batch, self._graphs.run(batch, partial(self._on_one_device, batch))
