@@ -92,13 +92,13 @@ class Job:
             return reading, None
         settings = self._head.settings
         threshold = _or(self._request.threshold, settings.threshold)
-        probability, reason = judge(self._head, reading, threshold)
-        pieces = Detokenizer(self._served.chat.tokenizer, self.turn.prompt.lead)
+        pieces = list(
+            map(Detokenizer(self._served.chat.tokenizer, self.turn.prompt.lead).add, reading.tokens)
+        )
+        probability, reason = judge(self._head, reading, pieces, threshold)
         tokens = [
-            Token(
-                text=pieces.add(token), probability=chance, level=level(chance, settings.boundaries)
-            )
-            for token, chance in zip(reading.tokens, map(math.exp, reading.logprobs), strict=True)
+            Token(text=piece, probability=chance, level=level(chance, settings.boundaries))
+            for piece, chance in zip(pieces, map(math.exp, reading.logprobs), strict=True)
         ]
         return reading, Confidence(
             label="unsure" if reason else "sure",

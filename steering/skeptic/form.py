@@ -28,6 +28,10 @@ def claims_nothing(text: str) -> bool:
     return all(_COURTESY.fullmatch(each) for each in sentences)
 
 
+def ends_sentence(piece: str, following: str) -> bool:
+    return "\n" in piece or bool(_FINISHED.search(piece) and not following[:1].isalnum())
+
+
 def loops(tokens: list[int]) -> bool:
     """Whether at least half of the answer, or of its last stretch, repeats itself."""
     for stretch in (tokens, tokens[-64:]):
