@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from server.allocator import release_freed_memory
 from server.app import create_app
 from server.service import Service
 from steering.errors import LoadError, RequestError
@@ -51,6 +52,7 @@ def serve(
             failures.append(error)
             server.should_exit = True
             return
+        release_freed_memory()
         gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
         service.start(model)
         print(_banner(service, model, listener, bool(keys)), flush=True)
