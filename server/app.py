@@ -34,8 +34,7 @@ def create_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
     @app.get("/livez")
     async def alive() -> dict[str, str]:
         """Fails only when the engine is dead or stalled."""
-        if not service.is_alive:
-            raise errors.HttpError(503, "The engine has stopped or stalled.")
+        service.require_alive()
         return {"status": "ok"}
 
     @app.get("/metrics")

@@ -13,7 +13,7 @@ import typer
 import steering
 from server.allocator import keep_freed_memory
 from steering.errors import LoadError, SextusError
-from steering.request import Defaults
+from steering.request import Defaults, OnUnsure
 
 app = typer.Typer(
     add_completion=False,
@@ -28,12 +28,6 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     float32 = "float32"
-
-
-class OnUnsure(StrEnum):
-    answer = "answer"
-    flag = "flag"
-    abstain = "abstain"
 
 
 def _option(name: str, text: str, **checks: Any) -> Any:
@@ -107,7 +101,7 @@ def serve(
     ] = False,
     on_unsure: Annotated[
         OnUnsure, _option("on-unsure", "What to do with an unsure answer by default.")
-    ] = OnUnsure.answer,
+    ] = "answer",
     flag_text: Annotated[str, _option("flag-text", "The line that `flag` adds.")] = (
         Defaults().flag_text
     ),
@@ -130,7 +124,7 @@ def serve(
     defaults = Defaults(
         steer=steer,
         confidence=confidence,
-        on_unsure=on_unsure.value,
+        on_unsure=on_unsure,
         flag_text=flag_text,
         abstain_text=abstain_text,
     )

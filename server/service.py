@@ -39,17 +39,16 @@ class Service:
         self.metrics.watch(model)
         self._model = model
 
-    @property
-    def is_alive(self) -> bool:
-        return self._model is None or self._model.served.engine.is_alive(_STALLED_SECONDS)
+    def require_alive(self) -> None:
+        if self._model and not self._model.served.engine.is_alive(_STALLED_SECONDS):
+            raise HttpError(503, "The engine has stopped or stalled.")
 
     def ready_model(self) -> "Model":
         if self._model is None:
             raise HttpError(503, "The model is still loading.")
         if self.draining:
             raise HttpError(503, "The server is shutting down.")
-        if not self.is_alive:
-            raise HttpError(503, "The engine has stopped or stalled.")
+        self.require_alive()
         return self._model
 
     async def generate(self, http: Request, request: Generation, defaults: Defaults) -> Answer:

@@ -94,6 +94,9 @@ class Message(Fields):
     tool_calls: list[Any] = Field(default=[], max_length=0)
 
 
+Conversation = Annotated[list[Message], Field(min_length=1, max_length=10_000)]
+
+
 class Interventions(Fields):
     """What Sextus adds to a plain answer. `None` leaves the choice to the defaults."""
 
@@ -156,7 +159,7 @@ class Options(Interventions):
 
 class Question(Fields):
     prompt: Text | None = Field(default=None, min_length=1, description="Sent as one user message.")
-    messages: list[Message] | None = Field(default=None, min_length=1, max_length=10_000)
+    messages: Conversation | None = None
     raw: bool = Field(
         default=False, description="Send `prompt` as it is, without the chat template."
     )

@@ -13,7 +13,7 @@ from server.openai.models import defaults_for
 from server.service import Service
 from server.transport import Events, with_query
 from steering.errors import RequestError
-from steering.request import Fields, Generation, Message, Options, Text, Whole
+from steering.request import Conversation, Fields, Generation, Options, Text, Whole
 from steering.results import Answer
 
 
@@ -28,7 +28,7 @@ class TextFormat(Fields):
 
 class ChatBody(Options):
     model: Text | None = None
-    messages: list[Message] = Field(min_length=1, max_length=10_000)
+    messages: Conversation
     max_completion_tokens: Whole | None = Field(default=None, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
