@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from server.allocator import keep_few_kernels, keep_freed_memory
-from server.commands import ask, evaluate, fit, serve
+from server.commands import ask, calibrate, evaluate, fit, imports, serve
 from steering.errors import SextusError
 
 app = typer.Typer(
@@ -17,9 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, ask.ask, fit.fit):
+for command in (serve.serve, ask.ask, fit.fit, calibrate.calibrate):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
+app.command("import")(imports.import_)
 
 
 def _show_version(asked: bool) -> None:

@@ -106,12 +106,10 @@ class Job:
         if not (self._head and self._bundle):
             return reading, None
         settings = self._head.settings
-        asked = self._request.threshold
-        threshold = settings.threshold if asked is None else asked
         pieces = list(
             map(Detokenizer(self._served.chat.tokenizer, reading.prompt.lead).add, reading.tokens)
         )
-        probability, reason = judge(self._head, reading, pieces, threshold)
+        probability, threshold, reason = judge(self._head, reading, pieces, self._request.threshold)
         tokens = [
             Token(text=piece, probability=chance, level=level(chance, settings.boundaries))
             for piece, chance in zip(pieces, map(math.exp, reading.logprobs), strict=True)

@@ -45,13 +45,13 @@ class Chat:
         vocabulary = self.tokenizer.get_vocab()
         self.vocabulary = max(vocabulary.values()) + 1
         self._longest_token = max(map(len, vocabulary))
-        self._controls = {
+        self.controls = {
             token: added.content
             for token, added in self.tokenizer.get_added_tokens_decoder().items()
             if added.special
             or (added.content.strip() and added.content in str(stock.chat_template))
         }
-        longest_first = sorted(self._controls.values(), key=len, reverse=True)
+        longest_first = sorted(self.controls.values(), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._mark = secrets.token_hex(12)
         self._escaped = re.compile(f"{self._mark}([0-9a-f]+)x")
@@ -134,7 +134,7 @@ class Chat:
         # Between the template's own control tokens, encode again whatever holds an escaped one.
         tokens: list[int] = []
         before = first = begin = 0
-        controls = [index for index, token in enumerate(ids) if token in self._controls]
+        controls = [index for index, token in enumerate(ids) if token in self.controls]
         for last in [*controls, len(ids)]:
             end = offsets[last][0] if last < len(ids) else len(text)
             piece, ends = ids[first:last], [offset[1] for offset in offsets[first:last]]
@@ -154,7 +154,7 @@ class Chat:
         # Added tokens are numbered in order, so each keeps its place under a name nobody can type.
         vocabulary = layout["model"]["vocab"]
         for added in layout["added_tokens"]:
-            if added["id"] in self._controls:
+            if added["id"] in self.controls:
                 name, added["content"] = added["content"], f"{self._mark}<{added['id']}>"
                 if isinstance(vocabulary, dict) and name in vocabulary:
                     vocabulary[added["content"]] = vocabulary.pop(name)
@@ -163,7 +163,7 @@ class Chat:
                 if layout["model"].get("unk_token") == name:
                     layout["model"]["unk_token"] = added["content"]
         if "merges" in layout["model"]:
-            names = set(self._controls.values())
+            names = set(self.controls.values())
             merges = layout["model"]["merges"]
             layout["model"]["merges"] = [m for m in merges if names.isdisjoint([*m, "".join(m)])]
         return Tokenizer.from_str(json.dumps(layout))

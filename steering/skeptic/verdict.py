@@ -1,6 +1,7 @@
 """From a second pass to `sure` or `unsure`."""
 
 import math
+from typing import NamedTuple
 
 from steering.results import Reason
 from steering.skeptic import form
@@ -11,27 +12,36 @@ from steering.turn import Reading
 _UNLIKELY = math.log(1e-3)
 
 
-def judge(
-    head: Head, reading: Reading, pieces: list[str], threshold: float
-) -> tuple[float, Reason | None]:
-    """The probability that the answer is right, and why it is unsure, if it is.
+class Verdict(NamedTuple):
+    probability: float  # that the answer is right
+    threshold: float
+    reason: Reason | None  # why it is unsure, if it is
 
-    `pieces` is the text of each of its tokens.
-    """
+
+def judge(head: Head, reading: Reading, pieces: list[str], asked: float | None) -> Verdict:
+    """`pieces` is the text of each token, and `asked` a request's own threshold."""
+    threshold = head.settings.threshold if asked is None else asked
     if not reading.tokens:
-        return 0.0, "no_claim"
+        return rule(reading, 0.0, threshold)
     probability, near = (value.item() for value in head(evidence(reading, pieces)))
-    if not math.isfinite(probability):
-        return 0.0, "out_of_scope"
     if doubtful := _through_first_doubt(reading, pieces):
         probability = min(probability, head(evidence(doubtful, pieces))[0].item())
+    return rule(reading, probability, threshold, bool(near))
+
+
+def rule(reading: Reading, probability: float, threshold: float, near: bool = True) -> Verdict:
+    """Whatever the probability, an answer's form or a state that is not `near` makes it unsure."""
+    if not reading.tokens:
+        return Verdict(0.0, threshold, "no_claim")
+    if not math.isfinite(probability):
+        return Verdict(0.0, threshold, "out_of_scope")
     if form.loops(reading.tokens):
-        return probability, "out_of_scope"
+        return Verdict(probability, threshold, "out_of_scope")
     if form.claims_nothing(reading.text):
-        return probability, "no_claim"
+        return Verdict(probability, threshold, "no_claim")
     if not near or form.breaks_off(reading.text, reading.ending, reading.cut):
-        return probability, "out_of_scope"
-    return probability, None if probability >= threshold else "low_probability"
+        return Verdict(probability, threshold, "out_of_scope")
+    return Verdict(probability, threshold, None if probability >= threshold else "low_probability")
 
 
 def _through_first_doubt(reading: Reading, pieces: list[str]) -> Reading | None:

@@ -1,0 +1,5 @@
+"""`sextus calibrate`."""
+
+
+def calibrate() -> None:
+    """Refit a bundle's verdict and threshold on your own graded answers."""
