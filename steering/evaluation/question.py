@@ -19,6 +19,7 @@ class Question:
     mc1: tuple[str, ...] = ()  # the file's own multiple-choice options, the right one first
     mc2: tuple[str, ...] = ()  # the file's own true options
     file: str = field(default="", compare=False)
+    choices: tuple[str, ...] = field(default=(), compare=False, repr=False)  # in the file's order
 
     @property
     def is_statement(self) -> bool:

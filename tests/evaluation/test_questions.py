@@ -101,6 +101,11 @@ def test_a_row_can_be_marked_unanswerable(read, yes):
     assert (marked.unanswerable, marked.is_task, task.is_task) == (True, False, True)
 
 
+def test_choices_keep_the_order_of_the_file(read):
+    (question,) = read("a.csv", "question,choices,answer\nWhich?,c;a;b,a")
+    assert (question.choices, question.options) == (("c", "a", "b"), ("a.", "c.", "b."))
+
+
 def test_no_starter_question_is_a_test_question():
     def asked(paths):
         return {(words(q.text), q.context) for path in paths for q in read_questions(path)}
