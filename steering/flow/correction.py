@@ -1,18 +1,26 @@
 """From a prompt's last-token state to the vector that steers its answer."""
 
+from typing import Self
+
 import torch
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from steering.flow import field
+from steering.flow.solver import midpoint
+from steering.flow.unet import UNet, UNetSettings
 
 WINDOW = 128
 
 
 class FlowSettings(BaseModel, extra="forbid"):
-    layer: int = Field(ge=0, description="The block whose output is read and corrected.")
+    layer: int = Field(ge=0, description="The block whose output is corrected.")
+    lag: NonNegativeInt = Field(default=0, description="How many blocks earlier the state is read.")
     window: PositiveInt = Field(
         default=WINDOW, description="The most prompt tokens that are corrected."
+    )
+    across_messages: bool = Field(
+        default=False, description="Whether the window reaches back past the last user message."
     )
     strength: float = Field(
         default=1.0, allow_inf_nan=False, description="What a request's 1 stands for."
@@ -21,10 +29,22 @@ class FlowSettings(BaseModel, extra="forbid"):
     code: PositiveInt
     hidden: PositiveInt = 128
     steps: PositiveInt = 2
+    unet: UNetSettings | None = Field(
+        default=None, description="Stands in for the field that `code` and `hidden` describe."
+    )
+
+    @model_validator(mode="after")
+    def _reads_a_block(self) -> Self:
+        if self.lag > self.layer:
+            raise ValueError("the state is read before the first block")
+        return self
 
 
 class Flow(nn.Module):
-    """The flow runs in the basis's few coordinates, which keeps solving it cheap."""
+    """A fitted flow runs in the basis's few coordinates, which keeps solving it cheap.
+
+    A U-Net carries the whole state instead, which is then projected, with no gate or limit.
+    """
 
     centre: Tensor
     encoder: Tensor
@@ -34,13 +54,16 @@ class Flow(nn.Module):
     def __init__(self, settings: FlowSettings, width: int) -> None:
         super().__init__()
         self.settings = settings
+        self.basis = nn.Parameter(torch.zeros(settings.rank, width))
+        if settings.unet:
+            self.unet = UNet(settings.unet, width)
+            return
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("encoder", torch.zeros(width, settings.code))
         self.register_buffer("unit", torch.ones(()))
         self.register_buffer("limit", torch.ones(()))
         self.field = field.Field(settings.code, settings.rank, settings.hidden)
         self.gate = nn.Linear(settings.code, 1)
-        self.basis = nn.Parameter(torch.zeros(settings.rank, width))
 
     def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Each state's code (its scaled principal components), and where its path starts."""
@@ -49,6 +72,8 @@ class Flow(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         """[prompts, width] states to [prompts, width] corrections."""
+        if self.settings.unet:
+            return midpoint(self.unet, states, self.settings.steps) @ self.basis.T @ self.basis
         code, start = self.encode(states)
         return self.ungated(code, start) * self.gate(code).sigmoid()
 
@@ -58,9 +83,17 @@ class Flow(nn.Module):
         return vectors * (self.limit / vectors.norm(dim=1, keepdim=True).maximum(self.limit))
 
 
-def constant_flow(vector: Tensor, layer: int, window: int) -> Flow:
+def constant_flow(vector: Tensor, layer: int, window: int, across_messages: bool = False) -> Flow:
     """A flow that gives every query the same `vector`."""
-    settings = FlowSettings(layer=layer, window=window, rank=1, code=1, hidden=1, steps=1)
+    settings = FlowSettings(
+        layer=layer,
+        window=window,
+        across_messages=across_messages,
+        rank=1,
+        code=1,
+        hidden=1,
+        steps=1,
+    )
     flow = Flow(settings, len(vector)).requires_grad_(False).to(vector.device)
     for weight in flow.parameters():
         weight.zero_()

@@ -1,8 +1,12 @@
-"""The vector field, and the solver that follows it."""
+"""The small vector field that Sextus fits."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
+
+from steering.flow.solver import midpoint
 
 
 class Field(nn.Module):
@@ -21,11 +25,4 @@ class Field(nn.Module):
         return self.out(silu(self.middle(silu(self.point(point) + condition + time * self.time))))
 
     def solve(self, point: Tensor, code: Tensor, steps: int) -> Tensor:
-        """Where `point` is at time 1, by the midpoint rule."""
-        condition = self.code(code)
-        for step in range(steps):
-            velocity = self.velocity(point, step / steps, condition)
-            middle = point.add(velocity, alpha=0.5 / steps)
-            velocity = self.velocity(middle, (step + 0.5) / steps, condition)
-            point = point.add(velocity, alpha=1 / steps)
-        return point
+        return midpoint(partial(self.velocity, condition=self.code(code)), point, steps)
