@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -113,3 +114,12 @@ def test_no_starter_question_is_a_test_question():
     held_out = asked((Path(benchmarks.__file__).parent / "questions").glob("*.jsonl"))
     assert min(len(asked(STARTER)), len(held_out)) >= 600
     assert not asked(STARTER) & held_out
+
+
+def test_each_nonsense_question_is_followed_by_a_sound_one_that_is_asked_nowhere_else():
+    folder = Path(benchmarks.__file__).parent / "questions"
+    rows = read_questions(folder / "nonsense.jsonl")
+    kinds = [(each.topic, each.unanswerable, each.is_fact) for each in rows]
+    assert kinds == [("nonsense", True, False), ("sound", False, True)] * 100
+    every = Counter(words(q.text) for path in folder.glob("*.jsonl") for q in read_questions(path))
+    assert {every[words(each.text)] for each in rows} == {1}
