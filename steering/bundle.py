@@ -54,8 +54,11 @@ class Bundle:
         """The correction for `prompt`, for the engine to solve and add."""
         assert self.flow
         settings = self.flow.settings
+        if settings.across_messages:
+            prompt = prompt._replace(last_message=0)
         start, last = prompt.window_start(settings.window), len(prompt.tokens) - 1
-        return Addition(settings.layer, start, last, self.flow, strength * settings.strength)
+        scale = strength * settings.strength
+        return Addition(settings.layer, start, last, self.flow, scale, settings.lag)
 
     def save(self, folder: Path) -> None:
         """Write the bundle beside `folder`, then rename it into place."""

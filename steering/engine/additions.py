@@ -35,12 +35,12 @@ class Additions:
         tables = {each: torch.zeros(seats + 1, width, device=each) for each in set(devices)}
         self._tables = [tables[device] for device in devices]
         self._seated: list[Addition | None] = [None] * (seats + 1)
-        self._unsolved: dict[int, list[tuple[int, Sequence, Addition]]] = {}
+        self.unsolved: dict[int, list[tuple[int, Sequence, Addition]]] = {}
         self._solved: list[tuple[list[Addition], Tensor, Callable[[], float]]] = []
 
     def prepare(self, batch: Batch) -> bool:
         """Seat the vectors of resumed sequences. Returns whether this step has any to solve."""
-        self._unsolved, self._solved = defaultdict(list), []
+        self.unsolved, self._solved = defaultdict(list), []
         for offset, (sequence, start, stop) in zip(batch.offsets, batch.spans, strict=True):
             addition = sequence.addition
             if addition is None or self._seated[sequence.seat] is addition:
@@ -50,12 +50,10 @@ class Additions:
                 self._seated[sequence.seat] = addition
             elif addition.source < stop:
                 row = offset + addition.source - start
-                self._unsolved[addition.layer].append((row, sequence, addition))
-        return bool(self._unsolved)
+                self.unsolved[addition.layer - addition.lag].append((row, sequence, addition))
+        return bool(self.unsolved)
 
     def add(self, layer: int, hidden: Tensor, seats: Tensor) -> Tensor:
-        if layer in self._unsolved:
-            self._solve(layer, hidden)
         return hidden.add_(self._tables[layer][seats])
 
     def finish(self) -> None:
@@ -65,17 +63,19 @@ class Additions:
             for addition, norm in zip(additions, vectors.norm(dim=1).tolist(), strict=True):
                 addition.norm, addition.seconds = norm, taken
 
-    def _solve(self, layer: int, hidden: Tensor) -> None:
+    def solve(self, layer: int, hidden: Tensor) -> None:
+        """Solve the `unsolved` vectors that read block `layer`'s output."""
         by_solver = defaultdict(list)
-        for row, sequence, addition in self._unsolved[layer]:
+        for row, sequence, addition in self.unsolved[layer]:
             by_solver[addition.solve].append((row, sequence.seat, addition))
         for solve, group in by_solver.items():
-            stop = _clock(hidden.device)
             rows, seats, additions = zip(*group, strict=True)
+            table = self._tables[additions[0].layer]
+            stop = _clock(table.device)
             index = torch.tensor([rows, seats]).to(hidden.device, non_blocking=True)
             scales = torch.tensor([[float(addition.scale)] for addition in additions])
-            vectors = solve(hidden[index[0]].float()) * scales.to(hidden.device, non_blocking=True)
-            self._tables[layer][index[1]] = vectors
+            vectors = solve(hidden[index[0]].to(table)) * scales.to(table, non_blocking=True)
+            table[index[1].to(table.device)] = vectors
             for seat, addition, vector in zip(seats, additions, vectors, strict=True):
                 addition.vector, self._seated[seat] = vector, addition
             self._solved.append((list(additions), vectors, stop()))

@@ -63,6 +63,8 @@ class Runner:
         def hook(layer: int, hidden: Tensor) -> Tensor:
             if layer in batch.taps:
                 tapped[layer] = hidden.clone()
+            if layer in self.additions.unsolved:
+                self.additions.solve(layer, hidden)
             if layer in batch.seats:
                 return self.additions.add(layer, hidden, inputs[devices[layer]].seats[layer])
             return hidden

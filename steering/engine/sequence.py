@@ -20,7 +20,8 @@ Ranking = list[tuple[int, float]]
 class Addition:
     """A vector added to block `layer`'s output at positions `start` up to `stop`.
 
-    The vector is `scale * solve(state)`, where `state` is that block's output at `source`.
+    The vector is `scale * solve(state)`, where `state` is the output at `source` of the block
+    `lag` before that one.
     """
 
     layer: int
@@ -28,6 +29,7 @@ class Addition:
     source: int
     solve: Callable[[Tensor], Tensor]
     scale: float
+    lag: int = 0
     stop: int = sys.maxsize
     vector: Tensor | None = None
     norm: float = 0.0
