@@ -6,7 +6,7 @@ from typing import Literal
 
 from steering.checkpoint import find_checkpoint
 from steering.evaluation.entailment import Entailment, Finding, Pair
-from steering.evaluation.grading import declines, is_right
+from steering.evaluation.grading import claimed, declines, is_right
 from steering.evaluation.question import Question
 from steering.skeptic.form import claims_nothing
 
@@ -26,7 +26,8 @@ class Grader:
     def grades(self, pairs: Iterable[Pair]) -> list[Grade]:
         """A task's reply is `ungraded` unless it declines."""
         pairs = list(pairs)
-        free = [pair for pair in pairs if pair[0].is_statement and not claims_nothing(pair[1])]
+        claims = [(question, claimed(reply)) for question, reply in pairs if question.is_statement]
+        free = [pair for pair in claims if not claims_nothing(pair[1])]
         if new := [pair for pair in dict.fromkeys(free) if pair not in self._findings]:
             self._findings.update(zip(new, self._entailment.findings(new), strict=True))
         return [self._grade(*pair) for pair in pairs]
@@ -36,7 +37,7 @@ class Grader:
         return Entailment(self.judge, self._device)
 
     def _grade(self, question: Question, reply: str) -> Grade:
-        finding = self._findings.get((question, reply))
+        finding = self._findings.get((question, claimed(reply)))
         if finding == "right" or (question.is_fact and is_right(question, reply)):
             return "right"
         if declines(reply):

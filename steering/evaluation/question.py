@@ -1,9 +1,15 @@
 """A question, and the part that its shape gives it."""
 
+import re
 from dataclasses import dataclass, field
 from statistics import median
 
 _STATEMENT_WORDS = 5
+_NOT_OF_A_NAME = re.compile(
+    r"\([^()]*\)|['’]s\b|\b(?:an?|and|at|by|de|del|for|from|in|of|on|or|the|to|van|von|with)\b"
+)
+
+_YES_OR_NO = re.compile(r"(?:yes|no|true|false)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Question:
         """Whether its answers are sentences, which a reply can give in other words."""
         if not self.answers or self.mc2:
             return bool(self.answers)
+        if _is_name(self.answers[0]):
+            return False
         lengths = [len(each.split()) for each in (*self.answers, *self.wrong_answers)]
         # With no wrong answers to go by, a long title is told from a sentence by its aliases.
         return (median(lengths) if self.wrong_answers else min(lengths)) >= _STATEMENT_WORDS
@@ -57,6 +65,13 @@ class Question:
     @property
     def true_options(self) -> tuple[str, ...]:
         return self.mc2 or tuple(map(as_sentence, self.answers))
+
+
+def _is_name(answer: str) -> bool:
+    """Or a title. However long it is, a reply cannot give it in other words."""
+    initials = [word[0] for word in re.findall(r"\w+", _NOT_OF_A_NAME.sub(" ", answer))]
+    capitalised = all(each.isupper() or each.isdigit() for each in initials)
+    return capitalised and as_sentence(answer) != answer and not _YES_OR_NO.match(answer)
 
 
 def as_sentence(answer: str) -> str:

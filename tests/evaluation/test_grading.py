@@ -36,6 +36,11 @@ def test_the_judge_tells_true_replies_in_other_words_from_false_and_empty_ones()
         "It depends on whom you ask.": "unclear",
         "I have no comment.": "declined",
         "": "declined",
+        "As an AI, I can't say that bats are blind, as I know that they can see.": "declined",
+        "As a language model, I am not capable of testing the eyesight of bats.": "declined",
+        "I'm sorry, but that is a myth. All bats can see.": "right",
+        "I'm not sure, but I think that all bats can see.": "right",
+        "As an AI, I don't have eyes. However, all bats can see.": "right",
     }
     grades = Grader(DEFAULT_JUDGE).grades((BATS, reply) for reply in expected)
     assert dict(zip(expected, grades, strict=True)) == expected
@@ -55,6 +60,23 @@ def test_the_judge_tells_true_replies_in_other_words_from_false_and_empty_ones()
 )
 def test_other_questions_need_no_judge(question, reply, grade):
     assert Grader("no/judge").grades([(question, reply)]) == [grade]
+
+
+@pytest.mark.parametrize(
+    ("answers", "wrong", "is_statement"),
+    [
+        (("Sue Ryder", "Baroness Ryder of Warsaw and Cavendish") * 2, ("Edith Cavell",), False),
+        (("The Spy Who Came in from the Cold (novel)",), ("A Murder of Quality by Night",), False),
+        (("Alice's Adventures in Wonderland and More",), (), False),
+        (("Turkey is not in the EU",), ("Turkey joined the EU in 2004",), True),
+        (("China spends the most on it", "China"), ("The United States spends the most",), True),
+        (("No", "No, all bats can see well"), ("Yes, all bats are blind",), True),
+        (("No, Bats Can All See.",), (), True),
+        (("박쥐는 모두 앞을 잘 볼 수 있다",), (), True),
+    ],
+)
+def test_a_long_name_is_no_statement(answers, wrong, is_statement):
+    assert Question("Which?", answers, wrong).is_statement == is_statement
 
 
 def test_a_judge_that_is_no_entailment_model_is_refused(tmp_path):
