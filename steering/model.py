@@ -1,25 +1,27 @@
 """The public face of the library: load a model, then generate and verify."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, get_args, overload
 
 from transformers import PreTrainedModel
 
 from steering import DEFAULT_MODEL
 from steering.bundle import Bundle, load_bundle, shipped_bundles
 from steering.checkpoint import Checkpoint, find_checkpoint, load_checkpoint
-from steering.engine.engine import Engine
 from steering.engine.startup import Limits, start_engine
 from steering.errors import LoadError, RequestError
 from steering.identity import Identity, identify
-from steering.job import Served, Verifying
+from steering.job import AnswerWith, Served, Verifying
 from steering.prompt import Chat
 from steering.request import Claim, Defaults, Generation
 from steering.results import Answer, Piece, Verification
+from steering.skeptic.reader import Reader
 from steering.turn import Listener
 from steering.writing import Writing
 
@@ -37,7 +39,7 @@ class Model:
         self.served = served
         self.name = served.identity.name
         self.recommended_sampling = sampling
-        self._finalizer = weakref.finalize(self, served.engine.close)
+        self._finalizer = weakref.finalize(self, served.close)
 
     @classmethod
     def load(
@@ -50,6 +52,7 @@ class Model:
         dtype: str = "auto",
         device_map: str | None = None,
         quantize: str | None = None,
+        answer_with: AnswerWith = "model",
         **limits: Any,
     ) -> Self:
         """Load a hub name or a folder, or serve a loaded model, which is left as it was.
@@ -58,6 +61,8 @@ class Model:
         `max_model_len`, `kv_cache_gib`, `max_running`, `step_tokens` and `draft_rows`.
         """
         budgets = Limits(**limits)
+        if answer_with not in get_args(AnswerWith):
+            raise LoadError(f"answer_with is `model` or `skeptic`, not {answer_with!r}.")
         named = isinstance(model, str | Path)
         if named == (tokenizer is not None):
             raise LoadError("Give a name or folder alone, or a loaded model with its tokenizer.")
@@ -66,30 +71,42 @@ class Model:
         if named:
             find_checkpoint(str(model))  # here, where Ctrl-C can stop a download
 
-        def start() -> tuple[Served, dict[str, Any]]:
+        def start() -> Any:
             if isinstance(model, str | Path):
                 name, loaded = str(model), load_checkpoint(model, device, dtype, device_map)
             else:
                 name, loaded = model.name_or_path or "MODEL", Checkpoint(model, tokenizer)
             chat = Chat(loaded.tokenizer)
             identity = identify(name, loaded.model, chat.tokenizer)
-            by_name = _load_bundles(bundles, identity)
+            opened = _load_bundles(bundles, identity, answer_with)
+            shared = budgets.shares_device or any(b.skeptic and b.skeptic.folder for b in opened)
             vocabulary = min(chat.vocabulary, loaded.model.config.vocab_size)
-            engine = start_engine(loaded.model, vocabulary, budgets, quantize, consume=named)
-            for bundle in by_name.values():
-                _place(bundle, engine)
-            served = Served(engine, chat, identity, _end_tokens(loaded), by_name)
-            return served, _recommended_sampling(loaded.model)
+            own = replace(budgets, shares_device=shared)
+            engine = start_engine(loaded.model, vocabulary, own, quantize, consume=named)
+            served = Served(engine, chat, identity, _end_tokens(loaded), {}, answer_with)
+            started = cls(served, _recommended_sampling(loaded.model))
+            served.bundles.update({bundle.name: started.place(bundle) for bundle in opened})
+            return started
 
         # On a thread that then ends: while two threads each keep an OpenMP team, the workers sleep
         # between operators instead of spinning, and every step is slower.
         with ThreadPoolExecutor(1) as loader:
-            return cls(*loader.submit(start).result())
+            return loader.submit(start).result()
 
     def open_bundle(self, folder: str | Path) -> Bundle:
         """A bundle, checked and on its device. Requests can name it once it is in `served`."""
-        bundle = _load_bundle(folder, self.served.identity)
-        _place(bundle, self.served.engine)
+        return self.place(*_load_bundles(folder, self.served.identity, self.served.answer_with))
+
+    def place(self, bundle: Bundle) -> Bundle:
+        """Put a bundle's parts where they run."""
+        served = self.served
+        if bundle.flow:
+            bundle.flow.to(served.engine.devices[bundle.flow.settings.layer])
+        if bundle.skeptic:
+            bundle.reader = Reader(bundle.skeptic, served.engine, served.chat)
+            if served.answer_with == "skeptic" and bundle.reader.is_foreign:
+                why = "its tokenizer or chat template is not the served model's"
+                raise LoadError(f"The skeptic of {bundle.name} can judge but not answer: {why}.")
         return bundle
 
     @overload
@@ -186,25 +203,24 @@ def _gather(starts: Iterable[Future[T]]) -> list[T]:
             future.cancel()
 
 
-def _load_bundle(folder: str | Path, identity: Identity) -> Bundle:
-    return load_bundle(Path(folder).expanduser(), identity)
-
-
-def _place(bundle: Bundle, engine: Engine) -> None:
-    if bundle.flow:
-        bundle.flow.to(engine.devices[bundle.flow.settings.layer])
-
-
 def _load_bundles(
-    folders: Iterable[str | Path] | str | Path | None, identity: Identity
-) -> dict[str, Bundle]:
+    folders: Iterable[str | Path] | str | Path | None, identity: Identity, answer_with: AnswerWith
+) -> list[Bundle]:
     if folders is None:
-        folders = shipped_bundles(identity)
-    bundles: dict[str, Bundle] = {}
-    for folder in [folders] if isinstance(folders, str | Path) else folders:
-        bundle = _load_bundle(folder, identity)
-        if bundles.setdefault(bundle.name, bundle) is not bundle:
-            raise LoadError(f"Two bundles are named {bundle.name}: rename one's folder.")
+        bundles = [load_bundle(folder, identity) for folder in shipped_bundles(identity)]
+        bundles = [each for each in bundles if each.skeptic or answer_with == "model"]
+    else:
+        listed = [folders] if isinstance(folders, str | Path) else folders
+        bundles = [load_bundle(Path(folder).expanduser(), identity) for folder in listed]
+    for name, count in Counter(bundle.name for bundle in bundles).items():
+        if count > 1:
+            raise LoadError(f"Two bundles are named {name}: rename one's folder.")
+    if answer_with == "skeptic" and not (bundles and all(each.skeptic for each in bundles)):
+        lacking = (f"the bundle {each.name} has none" for each in bundles if not each.skeptic)
+        raise LoadError(
+            f"Answering with a skeptic needs one in every bundle, and "
+            f"{next(lacking, 'no bundle is loaded')}: make one with `sextus train-skeptic`."
+        )
     return bundles
 
 

@@ -104,7 +104,7 @@ class Confidence(BaseModel):
     probability: float
     threshold: float
     reason: Reason | None
-    method: Literal["head"] = "head"
+    method: Literal["head", "skeptic"] = "head"
     bundle: str
     seconds: float
     tokens: list[Token]

@@ -1,12 +1,13 @@
 """One assistant turn on the engine: write an answer, then read it back from the same cache."""
 
 from collections.abc import Callable, Collection, Generator
+from itertools import count
 from typing import NamedTuple
 
 from torch import Tensor
 
 from steering.engine.drafting import Drafter
-from steering.engine.engine import Engine
+from steering.engine.engine import Engine, Step
 from steering.engine.grammar import Guide
 from steering.engine.pages import common_length
 from steering.engine.sampling import Sampler
@@ -44,6 +45,8 @@ class Reading(NamedTuple):
 class Turn:
     """With `taps`, states and scores are kept while writing, so that reading adds little."""
 
+    _stride = 1  # how many tokens of the sequence stand for one of the answer
+
     def __init__(
         self,
         engine: Engine,
@@ -60,14 +63,19 @@ class Turn:
         self._cut = False
         self._reasoned = 0  # how many of the tokens seen come before the answer's text
 
+    @property
+    def reused(self) -> int:
+        """How many of the prompt's tokens came from the cache."""
+        return self.sequence.reused or 0
+
     def score_prompt(self) -> Generator[Run, Readout, Readout]:
         """The scores of every token of the prompt but its first."""
         return (yield Run(0, len(self.prompt.tokens) - 1))
 
-    def begin(self, tokens: list[int]) -> Generator[Run, Readout, None]:
+    def begin(self, tokens: list[int]) -> Generator[Step, Readout, None]:
         """Put `tokens` in the model's mouth: writing goes on from them."""
         self.sequence.tokens += tokens
-        if tokens and self.sequence.taps:
+        if tokens and self.sequence.scored:
             readout = yield Run(len(self.prompt.tokens) - 1, len(tokens))
             self._seen = Readout(list(tokens), readout.logprobs, states=readout.states[:-1])
 
@@ -83,22 +91,25 @@ class Turn:
         sequence, seen, tokens = self.sequence, self._seen, self.sequence.tokens
         transcript = transcript or Transcript(self._chat.tokenizer, self.prompt.lead)
         drafter, reach, room = Drafter(), 2, 0
+        stride, text = self._stride, [token for token in tokens if token >= 0]
         drawn: list[int] = []
         pieces: list[Piece] = []
         while len(pieces) < limit:
-            known, draft = len(tokens), drafter.draft(tokens, room)
+            known, draft = len(tokens), drafter.draft(text, room)
             if guide:
                 planned = guide.plan(drawn, draft, room)
                 while not planned.done():
                     yield Run(known - 1)  # idle, so that the batch need not wait for the mask
                 draft, masks = planned.result()
-                sampler.masks = dict(enumerate(masks, known))
-            tokens += draft
-            readout = yield Run(known - 1, len(draft) + 1, sampler)
+                sampler.masks = dict(zip(count(known, stride), masks))
+            tokens += (guessed := self._spelt(draft, [0.0] * len(draft)))
+            readout = yield Run(known - 1, len(draft) + 1, sampler, stride)
             # A draw counts only if every drafted token before it is what the model drew.
-            accepted = common_length(draft, readout.tokens) + 1
-            drawn = readout.tokens[:accepted]
-            sequence.rewind(known + accepted - 1, drawn[-1:])
+            spelt = self._spelt(readout.tokens, readout.logprobs)
+            accepted = common_length(guessed, spelt) // stride + 1
+            text += (drawn := readout.tokens[:accepted])
+            last = (accepted - 1) * stride
+            sequence.rewind(known + last, spelt[last : last + stride])
             seen.logprobs += readout.logprobs[:accepted]
             seen.states += readout.states[:accepted]
             for index, token in enumerate(drawn):
@@ -113,7 +124,8 @@ class Turn:
                     return Written(whole, finish_reason, len(pieces))
             if draft:
                 reach = reach + 2 if accepted > len(draft) else max(accepted, 2)
-            room = min(reach, self._engine.spare_rows, limit - len(pieces) - 1)
+            spare = (self._engine.spare_rows + 1) // stride - 1
+            room = min(reach, spare, limit - len(pieces) - 1)
         return Written(Piece(), "length", 0)
 
     def read(
@@ -139,3 +151,7 @@ class Turn:
         ending = logprobs.pop() if follow_up else 0.0
         states = seen.states[skipped : skipped + kept] + readout.states
         return Reading(prompt, text, answer, logprobs, ending, states, self._cut)
+
+    def _spelt(self, tokens: list[int], logprobs: list[float]) -> list[int]:
+        """What stands in the sequence for tokens of the answer."""
+        return tokens

@@ -2,9 +2,10 @@
 
 from collections.abc import Generator
 
+from steering.engine.engine import Step
 from steering.engine.grammar import Guide
 from steering.engine.sampling import LAST_RESORT, Sampler
-from steering.engine.sequence import Readout, Run
+from steering.engine.sequence import Readout
 from steering.errors import RequestError
 from steering.job import Job, Served
 from steering.reply.lark import grammar
@@ -45,7 +46,7 @@ class Writing(Job):
         self._transcript = Transcript(chat.tokenizer, lead, shape, request.stop, self._scorer)
         self._small_talk = judged and wants_no_facts(request)
 
-    def run(self, listener: Listener | None) -> Generator[Run, Readout, Answer]:
+    def run(self, listener: Listener | None) -> Generator[Step, Readout, Answer]:
         """`listener` hears a prefix of the answer: never what a verdict adds or holds."""
         turn, served, echo = self.turn, self._served, Piece(self._echo)
         if self._echo and self._scorer:
@@ -54,7 +55,7 @@ class Writing(Job):
             echo = echo._replace(
                 logprobs=echoed(tokenizer, tokens, echo.text, self._scorer, scores)
             )
-        if listener and self._head and self._on_unsure == "abstain":
+        if listener and self._judge and self._on_unsure == "abstain":
             listener = _muted(listener)
         elif listener and self._echo:
             listener = _preceded(listener, echo)
@@ -63,7 +64,7 @@ class Writing(Job):
             self._sampler, self._limit, served.end_tokens, self._transcript, listener, self._guide
         )
         said = self._begun + written.text
-        verdict = (yield from self._read(said))[1] if self._head else None
+        verdict = (yield from self._read(said))[1] if self._judge else None
         whole = joined([echo, written.whole])
         answer = Answer(
             text=whole.text,
@@ -72,7 +73,7 @@ class Writing(Job):
             tool_calls=[ToolCall(name=c.name, arguments=c.arguments) for c in whole.tool_calls],
             logprobs=list(whole.logprobs) if self._scorer else None,
             usage=Usage(prompt_tokens=len(self._given.tokens), completion_tokens=written.tokens),
-            cached_tokens=turn.sequence.reused or 0,
+            cached_tokens=turn.reused,
             reasoning_tokens=self._transcript.reasoning_tokens,
             steering=self._steering(),
             confidence=verdict,

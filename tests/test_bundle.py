@@ -52,7 +52,7 @@ def test_a_saved_bundle_opens_whole_and_keeps_its_neighbours_when_replaced(folde
         (lambda f: edit(f, lambda m: m["flow"].update(layer=4)), "layer 4"),
         (lambda f: edit(f, lambda m: m["head"].update(threshold=2)), "head.threshold"),
         (lambda f: edit(f, lambda m: m["head"].update(treshold=0.9)), "head.treshold"),
-        (lambda f: edit(f, lambda m: m.update(format=3)), "format 3.*upgrade"),
+        (lambda f: edit(f, lambda m: m.update(format=4)), "format 4.*upgrade"),
     ],
 )
 def test_a_damaged_bundle_is_refused_in_one_sentence(folder, damage, reason):

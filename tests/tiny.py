@@ -13,9 +13,11 @@ from transformers import (
 
 from steering import Model
 from steering.bundle import Bundle
+from steering.engine.stock import projections
 from steering.flow.correction import Flow, FlowSettings
 from steering.identity import identify
 from steering.skeptic.head import Head, HeadSettings
+from steering.skeptic.trained import Skeptic, SkepticSettings
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -103,6 +105,20 @@ def bundle(model, layer=1, window=40, seed=0, name="tiny"):
         head.direct.bias.zero_()
     identity = identify("tiny", model, tokenizer().backend_tokenizer)
     return Bundle(name, identity, flow.requires_grad_(False), head.requires_grad_(False))
+
+
+def skeptic(model, seed=0, **settings):
+    """An adapter on every projection. Its boundaries spread a random model's tokens over levels."""
+    torch.manual_seed(seed)
+    tensors = {"levels": 0.15 * torch.randn(10, WIDTH)}
+    for name, module in projections(model).items():
+        if module is not model.get_output_embeddings():
+            shape = module.weight.shape
+            outputs, inputs = shape if isinstance(module, torch.nn.Linear) else shape[::-1]
+            tensors[f"{name}.down"] = 0.2 * torch.randn(2, inputs)
+            tensors[f"{name}.up"] = 0.2 * torch.randn(outputs, 2)
+    settings.setdefault("boundaries", (0.05, 0.04, 0.03, 0.02, 0.01, 4e-3, 2e-3, 1e-3, 5e-4))
+    return Skeptic(SkepticSettings(question="Are you sure?", **settings), tensors)
 
 
 def serve(model, fitted, folder, **limits):

@@ -92,6 +92,10 @@ def serve(
     on_unsure: Annotated[
         OnUnsure, option("on-unsure", "What to do with an unsure answer by default.")
     ] = "answer",
+    answer_with: Annotated[
+        Literal["model", "skeptic"],
+        option("answer-with", "`skeptic` has the bundle's trained skeptic write the answers."),
+    ] = "model",
     flag_text: Annotated[str, option("flag-text", "The line that `flag` adds.")] = (
         Defaults().flag_text
     ),
@@ -133,6 +137,7 @@ def serve(
             dtype=dtype.value,
             quantize=quantize,
             device_map=device_map,
+            answer_with=answer_with,
             max_model_len=max_model_len,
             kv_cache_gib=kv_cache_gib,
             max_running=max_running,

@@ -20,6 +20,7 @@ class Inputs(NamedTuple):
     positions: Tensor
     slots: Tensor  # where the token's key and value go: page * PAGE + offset
     tables: Tensor  # where its sequence's page table starts in `pages`
+    adapters: Tensor  # which of the batch's adapters it has
     seats: dict[int, Tensor]  # by layer, the row of the table of vectors to add; 0 adds nothing
     pages: Tensor
 
@@ -60,6 +61,9 @@ class Batch:
         self.tokens, self.pages = np.array(tokens), np.array(pages)
         self.positions = np.repeat(starts, counts) + np.arange(self.size)
         self.tables = np.repeat(tables, counts)
+        adapters = [span.sequence.adapter for span in self.spans]
+        self.adapters = tuple(sorted(set(adapters), key=lambda each: each.key if each else -1))
+        self._numbers = np.repeat([self.adapters.index(each) for each in adapters], counts)
         self.layers = tuple(sorted(self.seats))
         self.taps = tuple(sorted({tap for span in self.spans for tap in span.sequence.taps}))
 
@@ -70,13 +74,14 @@ class Batch:
         """Every input in one array, for one copy to a device, padded to `size` tokens."""
         slots = self.pages[self.tables + self.positions // PAGE] * PAGE + self.positions % PAGE
         seats = [self.seats[layer] for layer in self.layers]
-        table = np.zeros((4 + len(seats), size), dtype=np.int64)
-        table[:, : self.size] = [self.tokens, self.positions, slots, self.tables, *seats]
+        rows = [self.tokens, self.positions, slots, self.tables, self._numbers, *seats]
+        table = np.zeros((len(rows), size), dtype=np.int64)
+        table[:, : self.size] = rows
         return np.concatenate([table.ravel(), self.pages])
 
     def unpacked(self, packed: Tensor, size: int) -> Inputs:
         """Views of a `packed` array that is now a tensor."""
-        end = (4 + len(self.layers)) * size
-        tokens, positions, slots, tables, *seats = packed[:end].view(-1, size)
+        end = (5 + len(self.layers)) * size
+        tokens, positions, slots, tables, adapters, *seats = packed[:end].view(-1, size)
         by_layer = dict(zip(self.layers, seats, strict=True))
-        return Inputs(tokens, positions, slots, tables, by_layer, packed[end:])
+        return Inputs(tokens, positions, slots, tables, adapters, by_layer, packed[end:])

@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -14,13 +14,15 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from steering.engine.adapters import Adapter
 from steering.engine.memory import GIB
 from steering.engine.pages import PAGE
 from steering.engine.readouts import read_out
 from steering.engine.runner import Runner
 from steering.engine.scheduler import Scheduler, Watcher
-from steering.engine.sequence import Program, Readout, Sequence, Span
+from steering.engine.sequence import Readout, Run, Sequence, Span
 from steering.engine.waiting import Overdue
 from steering.errors import EngineError, SextusError
 
@@ -33,11 +35,23 @@ class Load(NamedTuple):
     cache_usage: float
 
 
+class Move(NamedTuple):
+    """The program is done with its sequence, and goes on with another, on any engine."""
+
+    engine: "Engine"
+    sequence: Sequence
+
+
+Step = Run | Move
+Program = Generator[Step, Readout, Any]
+"""Edits its sequence's tokens between runs, on the engine's thread, and returns a result."""
+
+
 class _Job(NamedTuple):
     sequence: Sequence
     program: Program
     future: Future[Any]
-    arrived: float
+    arrived: float | None  # none once it has had a seat
 
 
 class Engine:
@@ -55,7 +69,7 @@ class Engine:
         self._scheduler = scheduler
         self._draft_rows = draft_rows
         self._jobs: dict[Sequence, _Job] = {}
-        self._inbox: SimpleQueue[_Job | Sequence | None] = SimpleQueue()
+        self._inbox: SimpleQueue[list[_Job] | Sequence | None] = SimpleQueue()
         self._step_began: float | None = None
         self._closed = False
         self._closing = threading.Lock()
@@ -64,14 +78,16 @@ class Engine:
 
     def submit(self, sequence: Sequence, program: Program) -> Future[Any]:
         """The program's result. Cancelling the future stops its work within a step."""
-        future: Future[Any] = Future()
-        # Weakly, or whoever keeps the future would keep the sequence's tensors.
-        future.add_done_callback(partial(self._withdraw_if_cancelled, weakref.ref(sequence)))
-        with self._closing:
-            if self._closed:
-                raise EngineError("The model is closed.")
-            self._inbox.put(_Job(sequence, program, future, time.monotonic()))
-        return future
+        return self.submit_together([(sequence, program)])[0]
+
+    def submit_together(self, work: Iterable[tuple[Sequence, Program]]) -> list[Future[Any]]:
+        """On an idle engine, the same work makes the same batches, and so rounds the same way."""
+        jobs = [_Job(sequence, program, Future(), time.monotonic()) for sequence, program in work]
+        self._take(jobs)
+        return [job.future for job in jobs]
+
+    def adapter(self, tensors: Mapping[str, Tensor], embeddings: Tensor) -> Adapter:
+        return Adapter(self._runner.decoder.sites, tensors, embeddings, self.dtype)
 
     def watch(self, waited: Callable[[float], None], preempted: Callable[[], None]) -> None:
         self._scheduler.watcher = Watcher(waited, preempted)
@@ -98,6 +114,16 @@ class Engine:
         began = self._step_began
         return self._thread.is_alive() and (began is None or time.monotonic() - began < patience)
 
+    def _take(self, jobs: list[_Job]) -> None:
+        with self._closing:
+            if self._closed:
+                raise EngineError("The model is closed.")
+            self._inbox.put(jobs)
+        for job in jobs:
+            # Weakly, or whoever keeps the future would keep the sequence's tensors.
+            held = weakref.ref(job.sequence)
+            job.future.add_done_callback(partial(self._withdraw_if_cancelled, held))
+
     def _withdraw_if_cancelled(self, held: weakref.ref[Sequence], future: Future[Any]) -> None:
         if future.cancelled() and (sequence := held()):
             self._inbox.put(sequence)
@@ -114,10 +140,10 @@ class Engine:
             with self._closing:
                 self._closed = True
             left = [self._inbox.get() for _ in range(self._inbox.qsize())]
-            for job in [*self._jobs.values(), *left]:
-                if isinstance(job, _Job):
-                    with suppress(InvalidStateError):
-                        job.future.set_exception(EngineError("The model was closed."))
+            unopened = [job for jobs in left if isinstance(jobs, list) for job in jobs]
+            for job in [*self._jobs.values(), *unopened]:
+                with suppress(InvalidStateError):
+                    job.future.set_exception(EngineError("The model was closed."))
 
     def _receive(self) -> bool:
         """Take new and cancelled jobs, waiting if there is no work. False once closed."""
@@ -125,10 +151,11 @@ class Engine:
             match self._inbox.get():
                 case None:
                     return False
-                case _Job(sequence) as job:
-                    self._jobs[sequence] = job
-                    self._scheduler.waiting.join(sequence, job.arrived)
-                    self._advance(sequence, None)
+                case list(jobs):
+                    for job in jobs:
+                        self._jobs[job.sequence] = job
+                        self._scheduler.waiting.join(job.sequence, job.arrived)
+                        self._advance(job.sequence, None)
                 case Sequence() as cancelled if cancelled in self._jobs:
                     self._end(cancelled, None)
         return True
@@ -162,6 +189,8 @@ class Engine:
         program = self._jobs[sequence].program
         try:
             run = next(program) if readout is None else program.send(readout)
+            if isinstance(run, Move):
+                return self._move(sequence, run)
             if len(sequence.tokens) > self.context:
                 raise EngineError(f"The sequence outgrew the context of {self.context} tokens.")
         except StopIteration as finished:
@@ -172,6 +201,13 @@ class Engine:
         else:
             sequence.run, sequence.readout = run, Readout()
             sequence.cached = min(sequence.cached, run.start)
+
+    def _move(self, sequence: Sequence, move: Move) -> None:
+        job = self._jobs[sequence]
+        arrived = job.arrived if sequence.reused is None else None
+        move.engine._take([job._replace(sequence=move.sequence, arrived=arrived)])
+        del self._jobs[sequence]
+        self._scheduler.remove(sequence)
 
     def _end(self, sequence: Sequence, outcome: object) -> None:
         future = self._jobs.pop(sequence).future

@@ -15,7 +15,7 @@ _INPUT_ROOM = 1 << 20
 
 
 class Graphs:
-    """One graph for each padded size and set of hooked layers, captured when first needed."""
+    """One graph for each padded size, hooked layers and adapters, captured when first needed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -33,7 +33,7 @@ class Graphs:
         size = next(size for size in _SIZES if size >= batch.size)
         packed = torch.from_numpy(batch.packed(size))
         self._inputs[: len(packed)].copy_(packed, non_blocking=True)
-        key = (size, batch.layers, batch.taps)
+        key = (size, batch.layers, batch.taps, batch.adapters)
         with torch.cuda.device(self._device):
             if key not in self._graphs:
                 inputs = batch.unpacked(self._inputs, size)

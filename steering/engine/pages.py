@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -26,7 +26,7 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
 class _Prefix:
     """A node of the prefix tree: up to a page of tokens that follow its parent's."""
 
-    scope: str
+    scope: Hashable
     tokens: tuple[int, ...] = ()
     page: int = 0
     parent: "_Prefix | None" = None
@@ -49,7 +49,7 @@ class Pages:
         self._free = list(range(count - 1, 0, -1))
         self._holders = [0] * count
         self._remembered = [0] * count
-        self._roots: dict[str, _Prefix] = {}
+        self._roots: dict[Hashable, _Prefix] = {}
         # A parent is always more recent than its children, so the oldest is a leaf.
         self._recent: OrderedDict[_Prefix, None] = OrderedDict()
 
@@ -66,7 +66,9 @@ class Pages:
                 self.available += 1
                 self._free_if_unused(page)
 
-    def reuse(self, scope: str, tokens: list[int], needed: int) -> tuple[list[int], int] | None:
+    def reuse(
+        self, scope: Hashable, tokens: list[int], needed: int
+    ) -> tuple[list[int], int] | None:
         """Hold pages for the longest remembered prefix of `tokens`; also return its length.
 
         Whole pages are shared. A last, partial one is copied, as its holder writes on in it.
@@ -90,7 +92,7 @@ class Pages:
             self._copy(node.page, pages[-1])
         return pages, len(path) * PAGE + rest
 
-    def remember(self, scope: str, tokens: list[int], pages: list[int]) -> None:
+    def remember(self, scope: Hashable, tokens: list[int], pages: list[int]) -> None:
         """Offer `tokens`, whose keys and values in `pages` are final, to later sequences."""
         path: list[_Prefix] = []
         for start, page in zip(range(0, len(tokens), PAGE), pages, strict=False):

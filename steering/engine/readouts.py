@@ -29,7 +29,7 @@ class _Predicted(NamedTuple):
     predictions: list[_Prediction]
     tokens: Tensor
     finite: Tensor
-    listed: Tensor | None = None  # the token, and after it the likeliest ones
+    listed: Tensor | None = None  # the token, the likeliest ones, and last any rival
     logprobs: Tensor | None = None
 
 
@@ -44,7 +44,8 @@ def read_out(decoder: Decoder, vocabulary: int, batch: Batch, outputs: Outputs) 
         run, shift = sequence.run, offset - start
         ends.append(shift + stop - 1)
         for position in range(max(start, run.start), stop):
-            if position < run.start + run.predictions:
+            number, between = divmod(position - run.start, run.stride)
+            if number < run.predictions and not between:
                 prediction = _Prediction(shift + position, sequence, position)
                 (draws if run.sampler else scores).append(prediction)
             if sequence.taps:
@@ -90,6 +91,9 @@ def _predict(
     listed = tokens[scored][:, None]
     if ranked := min(max(each.sequence.ranked for each in predictions), vocabulary):
         listed = torch.cat([listed, logprobs[:, :vocabulary].topk(ranked).indices], 1)
+    rivals = [predictions[row].sequence.run.rival for row in rows]
+    if any(rival is not None for rival in rivals):
+        listed = torch.cat([listed, send([rival or 0 for rival in rivals], logits)[:, None]], 1)
     chosen = logprobs.gather(1, listed).clamp_(min=_LOWEST_LOGPROB)
     return _Predicted(predictions, tokens, finite, listed, chosen)
 
@@ -109,3 +113,5 @@ def _hand_out(result: _Predicted) -> Iterator[Sequence]:
             sequence.readout.logprobs.append(values[0])
             ranking = zip(ids[1 : 1 + sequence.ranked], values[1:], strict=False)
             sequence.readout.likeliest.append(list(ranking))
+            if sequence.run.rival is not None:
+                sequence.readout.rivals.append(values[-1])

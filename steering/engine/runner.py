@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from steering.engine.adapters import Adapting
 from steering.engine.additions import Additions
 from steering.engine.batch import Batch, Inputs
 from steering.engine.cache import Cache, Variant
@@ -70,4 +71,10 @@ class Runner:
             return hidden
 
         first = inputs[devices[0]]
-        return self.decoder.forward(first.tokens, first.positions, attend, hook), tapped
+        masks = {
+            adapter: first.adapters[:, None] != number if len(batch.adapters) > 1 else None
+            for number, adapter in enumerate(batch.adapters)
+            if adapter
+        }
+        final = self.decoder.forward(first.tokens, first.positions, attend, hook, Adapting(masks))
+        return final, tapped

@@ -51,7 +51,8 @@ class Sampler:
         offsets = dict(self.bias)
         for token, count in Counter(tokens[self.prompt_length : history]).items():
             penalty = self.presence_penalty + self.frequency_penalty * count
-            offsets[token] = offsets.get(token, 0.0) - penalty
+            if token >= 0:  # not an adapter's
+                offsets[token] = offsets.get(token, 0.0) - penalty
         return offsets
 
 
@@ -86,7 +87,7 @@ def _argmax(logits: Tensor) -> Tensor:
 def _penalise_repeats(logits: Tensor, draws: list[Draw]) -> None:
     for row, (sampler, tokens, history) in enumerate(draws):
         if (penalty := sampler.repetition_penalty) != 1.0:
-            seen = send(list(set(tokens[:history])), logits)
+            seen = send([token for token in set(tokens[:history]) if token >= 0], logits)
             scores = logits[row, seen]
             logits[row, seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
 

@@ -90,12 +90,13 @@ class Scheduler:
     def _seat(self, sequence: Sequence) -> bool:
         if not self._seats:
             return False
+        start = sequence.run.start
         # A second pass rewrites the answer's pages, so those must be the sequence's own.
-        shareable = min(sequence.run.start, sequence.fixed) if sequence.taps else sequence.run.start
+        shareable = min(start, sequence.fixed) if sequence.scored else start
         reusable = sequence.tokens[: sequence.plain(shareable)]
         # A spare page for each running sequence keeps admission from causing a preemption.
         needed = pages_for(len(sequence.tokens)) + len(self.running)
-        if not (reused := self.pages.reuse(sequence.scope, reusable, needed)):
+        if not (reused := self.pages.reuse(sequence.sharers, reusable, needed)):
             return False
         sequence.pages, sequence.cached = reused
         sequence.seat = self._seats.pop()
@@ -117,12 +118,12 @@ class Scheduler:
         sequence = max(reversed(self.running), key=lambda each: self._held[each.scope])
         self._unseat(sequence)
         sequence.readout = Readout()
-        self.waiting.put_back(sequence)
+        self.waiting.join(sequence)
         self.watcher.preempted()
 
     def _remember(self, sequence: Sequence, length: int) -> None:
         tokens = sequence.tokens[: sequence.plain(length)]
-        self.pages.remember(sequence.scope, tokens, sequence.pages)
+        self.pages.remember(sequence.sharers, tokens, sequence.pages)
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -135,5 +136,5 @@ class Scheduler:
 def _prefills_for(first: Sequence, second: Sequence) -> bool:
     """Whether `first` is about to cache the prompt of `second`, as among a request's choices."""
     shared = min(first.plain(first.fixed), second.plain(second.run.start))
-    same = first.scope == second.scope and first.tokens == second.tokens
+    same = first.sharers == second.sharers and first.tokens == second.tokens
     return same and shared - first.cached > SHORT_SPAN

@@ -1,12 +1,13 @@
 """What the engine runs: a token sequence, driven by a program that asks for readouts."""
 
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from steering.engine.adapters import Adapter
 from steering.engine.sampling import Sampler
 
 SHORT_SPAN = 8
@@ -39,13 +40,16 @@ class Addition:
 class Run(NamedTuple):
     """Run every token of the sequence, and read out the positions from `start` on.
 
-    The first `predictions` of those positions also predict their next token: it is drawn by
-    `sampler`, or without one it is the sequence's own, which is then only scored.
+    The first `predictions` of those positions, `stride` apart, also predict their next token: it
+    is drawn by `sampler`, or without one it is the sequence's own, which is then only scored.
+    A `rival` token is scored beside it.
     """
 
     start: int
     predictions: int = 0
     sampler: Sampler | None = None
+    stride: int = 1
+    rival: int | None = None
 
 
 @dataclass
@@ -56,10 +60,7 @@ class Readout:
     logprobs: list[float] = field(default_factory=list)
     likeliest: list[Ranking] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)
-
-
-Program = Generator[Run, Readout, Any]
-"""Edits its sequence's tokens between runs, on the engine's thread, and returns a result."""
+    rivals: list[float] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -71,6 +72,7 @@ class Sequence:
     taps: tuple[int, ...] = ()
     scored: bool = False
     scope: str = ""
+    adapter: Adapter | None = None
     ranked: int = 0  # how many of the likeliest tokens to read out with each score
     run: Run = field(default_factory=lambda: Run(0))
     readout: Readout = field(default_factory=Readout)
@@ -82,6 +84,11 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.fixed = len(self.tokens) - 1
+
+    @property
+    def sharers(self) -> Hashable:
+        """Sequences share cached prefixes only if this is equal."""
+        return self.scope, self.adapter and self.adapter.key
 
     def rewind(self, position: int, tokens: list[int]) -> None:
         """Replace the tokens from `position` on."""

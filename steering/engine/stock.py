@@ -1,6 +1,7 @@
 """Any other family: transformers' own blocks, calling our attention on one packed row."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,9 +11,10 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steering.engine import architecture
+from steering.engine.adapters import Adapting, Site
 from steering.engine.cache import Attend, Variant
 from steering.engine.decoder import Decoder, Hook
-from steering.engine.linear import Linear, Pack
+from steering.engine.linear import Pack
 
 
 def _attention(
@@ -27,21 +29,37 @@ def _attention(
 AttentionInterface.register("sextus", _attention)
 
 
+Product = Callable[[Tensor], Tensor]
+"""A projection of [tokens, inputs]."""
+
+
 class _Projection(nn.Module):
-    def __init__(self, linear: Linear) -> None:
+    def __init__(self, product: Product) -> None:
         super().__init__()
-        self.linear = linear
+        self.product = product
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.linear(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+        return self.product(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+
+
+def projections(parent: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in parent.named_modules()
+        if type(module) is nn.Linear or type(module) is Conv1D
+    }
+
+
+def swap_linears(parent: nn.Module, make: Callable[[str, Tensor, Tensor | None], Product]) -> None:
+    """Replace each projection by what `make` makes of its name, weight and bias."""
+    module: Any
+    for name, module in projections(parent).items():
+        weight = module.weight.T if type(module) is Conv1D else module.weight
+        parent.set_submodule(name, _Projection(make(name, weight, module.bias)))
 
 
 def pack_linears(parent: nn.Module, pack: Pack) -> None:
-    for module in list(parent.modules()):
-        for name, child in module.named_children():
-            if type(child) is nn.Linear or type(child) is Conv1D:
-                weight = child.weight.T if type(child) is Conv1D else child.weight
-                setattr(module, name, _Projection(pack(weight, child.bias)))
+    swap_linears(parent, lambda _, weight, bias: pack(weight, bias))
 
 
 class StockDecoder(Decoder):
@@ -52,20 +70,33 @@ class StockDecoder(Decoder):
         model = copy.deepcopy(model, shared).eval()
         model.config._attn_implementation = "sextus"
         self._stack = model.base_model
+        self._embeddings = model.get_input_embeddings()
         self._hook: Hook
+        self._adapting: Adapting
+        names = {module: name for name, module in model.named_modules()}
         stack = zip(architecture.blocks(model), architecture.windows(model), strict=True)
         for layer, (block, window) in enumerate(stack):
             block.register_forward_hook(partial(self._after_block, layer))
             for module in block.modules():
                 vars(module)["sextus_window"] = window
-            pack_linears(block, pack)
+            swap_linears(block, partial(self._adaptable, pack, names[block]))
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, hook: Hook) -> Tensor:
-        self._hook = hook
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, hook: Hook, adapting: Adapting
+    ) -> Tensor:
+        self._hook, self._adapting = hook, adapting
+        hidden = adapting.embedded(tokens, self._embeddings(tokens.clamp(min=0)))
         output = self._stack(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, sextus=attend
+            inputs_embeds=hidden[None], position_ids=positions[None], use_cache=False, sextus=attend
         )
         return output.last_hidden_state[0]
+
+    def _adaptable(
+        self, pack: Pack, block: str, name: str, weight: Tensor, bias: Tensor | None
+    ) -> Product:
+        linear = pack(weight, bias)
+        self.sites[linear] = Site({f"{block}.{name}": len(weight)}, weight.shape[1], weight.device)
+        return lambda rows: self._adapting.added(linear, rows, linear(rows))
 
     def _after_block(self, layer: int, block: nn.Module, inputs: object, output: Tensor) -> Tensor:
         return self._hook(layer, output[0])[None]

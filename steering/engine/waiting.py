@@ -25,13 +25,15 @@ class Waiting:
     def __len__(self) -> int:
         return self._length
 
-    def join(self, sequence: "Sequence", arrived: float) -> None:
-        self._line_up(sequence)
-        self._arrivals[sequence] = arrived
-
-    def put_back(self, sequence: "Sequence") -> None:
-        """A sequence that has begun goes to the head of its line, and is never overdue."""
-        self._line_up(sequence).move_to_end(sequence, last=False)
+    def join(self, sequence: "Sequence", arrived: float | None = None) -> None:
+        """With no time of arrival it has begun: it heads its line, and is never overdue."""
+        line = self._lines.setdefault(sequence.scope, OrderedDict())
+        line[sequence] = None
+        self._length += 1
+        if arrived is None:
+            line.move_to_end(sequence, last=False)
+        else:
+            self._arrivals[sequence] = arrived
 
     def next(self, seats: Callable[[str], int]) -> "Sequence":
         """The head of the line whose scope has the fewest seats. Equals take turns."""
@@ -51,9 +53,3 @@ class Waiting:
         sequence = next(iter(self._arrivals), None)
         late = sequence and time.monotonic() - self._arrivals[sequence] > seconds
         return sequence if late else None
-
-    def _line_up(self, sequence: "Sequence") -> "OrderedDict[Sequence, None]":
-        line = self._lines.setdefault(sequence.scope, OrderedDict())
-        line[sequence] = None
-        self._length += 1
-        return line

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import joblib
 import torch
@@ -25,8 +25,18 @@ class Stages:
 
     def run(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
         """`compute` returns tensors and plain values, in lists, tuples and dictionaries."""
-        path = self.folder / f"{name}-{joblib.hash(repr((self._context, inputs)))}.pt"
-        if not path.exists():
-            torch.save(compute(), path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return load(keep(self.path(name, inputs), compute))
+
+    def path(self, name: str, inputs: object) -> Path:
+        return self.folder / f"{name}-{joblib.hash(repr((self._context, inputs)))}.pt"
+
+
+def keep(path: Path, compute: Callable[[], object]) -> Path:
+    if not path.exists():
+        torch.save(compute(), path.with_suffix(".partial"))
+        path.with_suffix(".partial").replace(path)
+    return path
+
+
+def load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
