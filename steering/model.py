@@ -35,8 +35,10 @@ _DEFAULTS = Defaults()
 class Model:
     """A model on its own engine. Calls from any number of threads are batched together."""
 
-    def __init__(self, served: Served, sampling: dict[str, Any]) -> None:
-        self.served = served
+    def __init__(
+        self, served: Served, sampling: dict[str, Any], limits: Limits, quantize: str | None
+    ) -> None:
+        self.served, self._budgets = served, (limits, quantize)
         self.name = served.identity.name
         self.recommended_sampling = sampling
         self._finalizer = weakref.finalize(self, served.close)
@@ -84,7 +86,7 @@ class Model:
             own = replace(budgets, shares_device=shared)
             engine = start_engine(loaded.model, vocabulary, own, quantize, consume=named)
             served = Served(engine, chat, identity, _end_tokens(loaded), {}, answer_with)
-            started = cls(served, _recommended_sampling(loaded.model))
+            started = cls(served, _recommended_sampling(loaded.model), budgets, quantize)
             served.bundles.update({bundle.name: started.place(bundle) for bundle in opened})
             return started
 
@@ -103,7 +105,7 @@ class Model:
         if bundle.flow:
             bundle.flow.to(served.engine.devices[bundle.flow.settings.layer])
         if bundle.skeptic:
-            bundle.reader = Reader(bundle.skeptic, served.engine, served.chat)
+            bundle.reader = Reader(bundle.skeptic, served.engine, served.chat, *self._budgets)
             if served.answer_with == "skeptic" and bundle.reader.is_foreign:
                 why = "its tokenizer or chat template is not the served model's"
                 raise LoadError(f"The skeptic of {bundle.name} can judge but not answer: {why}.")

@@ -25,6 +25,9 @@ class Writing(Job):
         if request.echo and request.logprobs and request.steers(defaults.steer):
             why = "the correction would see the text that is being scored"
             raise RequestError(f"`steer` cannot go with echoed logprobs: {why}.", "steer")
+        if request.echo and request.logprobs and served.answer_with == "skeptic":
+            why = "the skeptic that answers is told how probable each token of a prompt is"
+            raise RequestError(f"`echo` cannot go with logprobs here: {why}.", "echo")
         judged = request.judges(defaults.confidence or self._on_unsure != "answer")
         super().__init__(served, request, defaults, judged, scope)
         chat, prompt, sequence = served.chat, self.turn.prompt, self.turn.sequence

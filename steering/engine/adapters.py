@@ -34,6 +34,7 @@ class Adapter:
     ) -> None:
         self.key = next(_keys)
         self.embeddings = embeddings.to(next(iter(sites.values())).device, dtype)
+        self.bytes = self.embeddings.nbytes
         self.deltas: dict[Linear, tuple[Linear, Linear]] = {}
         unused = dict(tensors)
         for linear, site in sites.items():
@@ -42,6 +43,7 @@ class Adapter:
             if len(down):
                 first, second = (pack(each.to(site.device, dtype), None) for each in (down, up))
                 self.deltas[linear] = first, second
+                self.bytes += (down.numel() + up.numel()) * dtype.itemsize
         if unused:
             raise LoadError(f"The adapter's {min(unused)} is for no projection of this model.")
 

@@ -205,12 +205,15 @@ class Engine:
     def _move(self, sequence: Sequence, move: Move) -> None:
         job = self._jobs[sequence]
         arrived = job.arrived if sequence.reused is None else None
+        if move.engine is not self:
+            arrived = time.monotonic()  # a newcomer there, or it would overtake all who wait
         move.engine._take([job._replace(sequence=move.sequence, arrived=arrived)])
         del self._jobs[sequence]
         self._scheduler.remove(sequence)
 
     def _end(self, sequence: Sequence, outcome: object) -> None:
-        future = self._jobs.pop(sequence).future
+        _, program, future, _ = self._jobs.pop(sequence)
+        program.close()
         self._scheduler.remove(sequence)
         with suppress(InvalidStateError):  # cancelled meanwhile
             if isinstance(outcome, Exception):

@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Generator
+from dataclasses import replace
 
 import torch
 
 from steering.checkpoint import load_checkpoint
+from steering.engine.architecture import context_length
 from steering.engine.engine import Engine, Move, Step
 from steering.engine.pages import common_length
 from steering.engine.sequence import Readout, Run, Sequence
@@ -19,15 +21,19 @@ from steering.skeptic.trained import Skeptic
 class Reader:
     """Levels are the served model's, unless the skeptic reads other tokens than that one does."""
 
-    def __init__(self, skeptic: Skeptic, engine: Engine, chat: Chat) -> None:
-        """`engine` and `chat` are the served model's. A whole model gets an engine of its own."""
+    def __init__(
+        self, skeptic: Skeptic, engine: Engine, chat: Chat, limits: Limits, quantize: str | None
+    ) -> None:
+        """All but `skeptic` are the served model's. A whole model gets an engine of its own."""
         self.skeptic, self.settings = skeptic, skeptic.settings
         self.engine = self._scorer = engine
         self.chat = chat
         tensors = dict(skeptic.tensors)
+        self.bytes = sum(each.nbytes for each in tensors.values())  # the memory its weights add
         if skeptic.folder:
-            tensors["levels"] = self._start_model()
+            tensors["levels"] = self._start_model(limits, quantize)
         self.adapter = self.engine.adapter(tensors, tensors.pop("levels"))
+        self.bytes += self.adapter.bytes
         self.is_foreign = self.chat is not chat
         if not self.chat.has_template:
             raise LoadError("The skeptic has no chat template, in which to ask whether it is sure.")
@@ -109,7 +115,7 @@ class Reader:
         sequence.rewind(length, [])
         return readout
 
-    def _start_model(self) -> torch.Tensor:
+    def _start_model(self, limits: Limits, quantize: str | None) -> torch.Tensor:
         """Returns the levels' embeddings."""
         served, folder = self.engine, self.skeptic.folder
         assert folder
@@ -127,7 +133,10 @@ class Reader:
         if not (same_tokens and chat.template.source == self.chat.template.source):
             self.chat = chat
         size = min(self.chat.vocabulary, rows)
-        self.engine = start_engine(model, size, Limits(shares_device=True), None, consume=True)
+        self.bytes += model.get_memory_footprint()
+        longest = limits.max_model_len and min(limits.max_model_len, context_length(model))
+        limits = replace(limits, max_model_len=longest, shares_device=True)
+        self.engine = start_engine(model, size, limits, quantize, consume=True)
         weakref.finalize(self, self.engine.close)
         if self.chat is chat:
             self._scorer = self.engine
