@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from server.allocator import keep_few_kernels, keep_freed_memory
-from server.commands import ask, calibrate, evaluate, fit, imports, serve
+from server.commands import ask, calibrate, evaluate, fit, imports, serve, train_skeptic
 from steering.errors import SextusError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, ask.ask, fit.fit, calibrate.calibrate):
+for command in (serve.serve, ask.ask, fit.fit, train_skeptic.train_skeptic, calibrate.calibrate):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
 app.command("import")(imports.import_)

@@ -76,7 +76,7 @@ class Frozen:
 
     def steered(self, pack: Pack, layer: int, states: Tensor, corrections: Tensor) -> Tensor:
         """The log-probabilities with a correction for each example, running only later blocks."""
-        added = nn.functional.pad(corrections, (0, 0, 1, 0))[pack.owners]
+        added = nn.functional.pad(corrections, (0, 0, 1, 0))[pack.nodes.owners]
         with self._starting_from(layer, (states + added).to(states.dtype)):
             return self._logprobs(pack)
 
@@ -92,21 +92,9 @@ class Frozen:
                 self._blocks[index] = block
 
     def _logprobs(self, pack: Pack) -> Tensor:
-        def mask(window: int | None) -> Tensor:
-            near = pack.positions[:, None] - pack.positions < (window or len(pack.tokens))
-            hidden = torch.finfo(self.model.dtype).min
-            return torch.where(pack.visible & near, 0.0, hidden).to(self.model.dtype)[None, None]
-
-        windows = architecture.windows(self.model)
-        masks: Any = mask(windows[0])
-        if len(set(windows)) > 1:
-            kinds = self.model.config.layer_types
-            masks = {kind: mask(window) for kind, window in set(zip(kinds, windows, strict=True))}
         output = self.model(
-            input_ids=pack.tokens[None],
-            position_ids=pack.positions[None],
-            attention_mask=masks,
+            input_ids=pack.nodes.tokens[None],
             logits_to_keep=pack.predictors,
-            use_cache=False,
+            **pack.nodes.placing(self.model),
         )
         return output.logits[0].log_softmax(-1, dtype=torch.float32)

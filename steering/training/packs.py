@@ -1,4 +1,4 @@
-"""Training examples packed as a tree in one row, for the stock model, which has gradients."""
+"""The flow's training examples, several to a row."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from steering.training.tree import Nodes, Tree
 
 _PACK_TOKENS = 320
 
@@ -28,10 +30,7 @@ class Pack:
     """Replies share their prompt's nodes, and prompts share their unsteered prefix."""
 
     examples: list[Example]
-    tokens: Tensor
-    positions: Tensor
-    visible: Tensor  # [nodes, nodes]: each node sees itself and its ancestors
-    owners: Tensor  # by node, 1 + the example whose correction it gets; 0 for none
+    nodes: Nodes  # each one's owner is 1 + the example whose correction it gets; 0 for none
     sources: Tensor  # by example, its last prompt token's node
     predictors: Tensor  # by reply, its source and then each of its tokens' nodes, end to end
     targets: Tensor  # what each predictor is followed by
@@ -56,25 +55,13 @@ def packs(examples: Iterable[Example], end_token: int, device: torch.device) -> 
 
 
 def _pack(examples: list[Example], end_token: int, device: torch.device) -> Pack:
-    nodes: dict[tuple[int, int, int, int], int] = {}
-
-    def extend(parent: int, start: int, tokens: list[int], owner: int) -> list[int]:
-        path = [parent]
-        for position, token in enumerate(tokens, start):
-            path.append(nodes.setdefault((path[-1], position, token, owner), len(nodes)))
-        return path
-
+    tree = Tree()
     sources, predictors, targets = [], [], []
     for owner, (prompt, start, replies, *_) in enumerate(examples, 1):
-        prefix = extend(-1, 0, prompt[:start], 0)[-1]
-        sources.append(extend(prefix, start, prompt[start:], owner)[-1])
+        prefix = tree.extend(-1, 0, prompt[:start])[-1]
+        sources.append(tree.extend(prefix, start, prompt[start:], owner)[-1])
         for reply in replies:
-            predictors += extend(sources[-1], len(prompt), reply, owner)
+            predictors += tree.extend(sources[-1], len(prompt), reply, owner)
             targets += [*reply, end_token]
-    parents, positions, tokens, owners = zip(*nodes, strict=True)
-    visible = torch.eye(len(nodes), dtype=torch.bool)
-    for node, parent in enumerate(parents):
-        if parent >= 0:
-            visible[node] |= visible[parent]
-    fields = (tokens, positions, visible, owners, sources, predictors, targets)
-    return Pack(examples, *(torch.as_tensor(each, device=device) for each in fields))
+    fields = (torch.as_tensor(each, device=device) for each in (sources, predictors, targets))
+    return Pack(examples, tree.nodes(device), *fields)

@@ -37,9 +37,11 @@ class Prepared:
 
 def prepare(frozen: Frozen, packs: Sequence[Pack], layers: tuple[int, ...]) -> list[Prepared]:
     def room(pack: Pack) -> Prepared:
-        size = len(pack.tokens), frozen.model.config.hidden_size
-        states = {layer: pack.tokens.new_empty(size, dtype=frozen.model.dtype) for layer in layers}
-        likely = pack.tokens.new_empty(len(pack.predictors), _ANCHOR_TOKENS)
+        size = len(pack.nodes.tokens), frozen.model.config.hidden_size
+        states = {
+            layer: pack.nodes.tokens.new_empty(size, dtype=frozen.model.dtype) for layer in layers
+        }
+        likely = pack.nodes.tokens.new_empty(len(pack.predictors), _ANCHOR_TOKENS)
         return Prepared(pack, states, likely, likely.float())
 
     # All at once: kept between each pack's huge temporaries, they would shatter the heap.

@@ -41,8 +41,8 @@ class Server(NamedTuple):
         eventually(lambda: self.metric(name, **labels) == value)
 
 
-def eventually(check):
-    deadline = time.monotonic() + 30
+def eventually(check, seconds=30):
+    deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""Skepticism Modeling's two training stages."""

@@ -1,0 +1,75 @@
+"""What the skeptic is shown in each stage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from steering.prompt import Chat
+from steering.skeptic.levels import BOUNDARIES, interleaved
+from steering.skeptic.trained import SkepticSettings
+from steering.training.skepticism.gauging import Gold, Own
+from steering.training.skepticism.loop import Example
+from steering.training.skepticism.student import Branch
+
+_ANSWER_WEIGHT = 4.0
+"""The most that an answer counts beside a verdict, which a long one would otherwise drown."""
+
+
+def text_example(replay: float, tokens: list[int], number: int) -> Example:
+    """An evenly spaced share `replay` of the pieces is left plain."""
+    if int(number * replay) > int((number - 1) * replay):
+        tokens = [token for token in tokens if token >= 0]
+    return [Branch(tokens, [0.0] + [1.0] * (len(tokens) - 1))]
+
+
+@dataclass
+class Dialogues:
+    """Question, answer, "Are you sure…?" and the reply.
+
+    The reply to a gold answer is `sure` above `threshold`; with none, if the answer is known.
+    """
+
+    chat: Chat
+    threshold: float | None
+    asks: bool = True
+
+    def __post_init__(self) -> None:
+        settings = SkepticSettings()
+        self._asked = len(self.chat.follow_up(settings.question, ""))
+        self._replies = {
+            sure: self.chat.follow_up(settings.question, f"{settings.opening}{word}.")
+            for sure, word in ((True, settings.sure), (False, settings.unsure))
+        }
+
+    def is_sure(self, gold: Gold) -> bool:
+        return gold.known if self.threshold is None else gold.probability > self.threshold
+
+    def example(self, row: tuple[Any, ...], _: int) -> Example:
+        """The served model's own reply is judged by its grade, and taught only if it is sound."""
+        gold, own = Gold(*row[0]), row[1] and Own(*row[1])
+        branches = []
+        if gold.answer:
+            branches.append(self._branch(gold.prompt, gold.answer, True, self.is_sure(gold)))
+        if own and own.tokens:
+            answer = interleaved(own.tokens, own.logprobs, BOUNDARIES, self.chat.controls)
+            sure = {"right": True, "wrong": False, "declined": False}.get(own.grade)
+            sound = own.grade in ("right", "ungraded")
+            if sound or sure is not None:
+                branches.append(self._branch(gold.prompt, answer, sound, sure, own.ended))
+        return branches
+
+    def _branch(
+        self,
+        prompt: list[int],
+        answer: list[int],
+        taught: bool,
+        sure: bool | None,
+        ended: bool = True,
+    ) -> Branch:
+        end, *rest = self._replies[bool(sure)]
+        weight = taught * min(1.0, _ANSWER_WEIGHT / (len(answer) + 1))
+        tokens = [*prompt, *answer, end]
+        weights = [0.0] * len(prompt) + [weight] * len(answer) + [weight * ended]
+        if self.asks and sure is not None:
+            tokens += rest
+            weights += [float(at >= self._asked) for at in range(1, len(rest) + 1)]
+        return Branch(tokens, weights)

@@ -1,0 +1,188 @@
+"""What training needs from the engine: levels, gold answers' probabilities, and verdicts.
+
+Each function takes a shard of rows and returns plain values, to be kept on disk.
+"""
+
+import math
+import uuid
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from steering.engine import sequence as engine
+from steering.engine.engine import Engine, Move, Step
+from steering.engine.sampling import Sampler
+from steering.engine.sequence import Readout, Run
+from steering.evaluation.grader import Grade, Grader
+from steering.evaluation.manners import ANSWER_TOKENS, Manner
+from steering.evaluation.question import Question
+from steering.job import Served
+from steering.prompt import Prompt
+from steering.skeptic.leveled import LeveledTurn
+from steering.skeptic.levels import BOUNDARIES, interleaved
+from steering.skeptic.reader import Reader
+from steering.turn import Reading, Turn
+
+T = TypeVar("T")
+Program = Generator[Step, Readout, T]
+
+_SOLVED = 4
+_SOLVED_CHARACTERS = 200
+
+
+class Gold(NamedTuple):
+    """A question and its right answer, as the model that is to be tuned reads them."""
+
+    prompt: list[int]
+    answer: list[int]  # empty if the question has none
+    probability: float
+    known: bool  # whether that model would give this answer itself
+
+
+class Own(NamedTuple):
+    """The served model's greedy reply."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    ended: bool
+    grade: Grade
+
+
+def run_all(on: Engine, rows: Iterable[Any], program: Callable[[Any, str], Program[T]]) -> list[T]:
+    """Together and in a new scope, so that no earlier work changes how the results round.
+
+    Each program first moves to a sequence of its own.
+    """
+    scope = uuid.uuid4().hex
+    work = ((engine.Sequence([0], scope=scope), program(row, scope)) for row in rows)
+    futures = on.submit_together(work)
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def level_texts(served: Served, length: int, texts: list[str]) -> list[list[int]]:
+    """Pieces of up to `length` tokens, each but the very first followed by its level."""
+    chat = served.chat
+    lead = chat.tokenizer.encode("").ids[:1]
+    pieces = [
+        lead + tokens[first : first + length]
+        for tokens in (chat.answer(Prompt([], 0), text) for text in texts)
+        for first in range(0, len(tokens) - 1, length)
+    ]
+
+    def program(tokens: list[int], scope: str) -> Program[list[int]]:
+        yield Move(served.engine, engine.Sequence(list(tokens), scored=True, scope=scope))
+        scores = yield Run(0, len(tokens) - 1)
+        return tokens[:1] + interleaved(tokens[1:], scores.logprobs, BOUNDARIES)
+
+    return run_all(served.engine, pieces, program)
+
+
+def solved_rows(questions: Sequence[Question]) -> dict[str, list[Question]]:
+    """For each file, a few rows that show the form of its answers. One more is a spare."""
+    rows: dict[str, list[Question]] = {}
+    for each in questions:
+        own = rows.setdefault(each.file, [])
+        short = each.answers and len(each.text + each.answers[0]) <= _SOLVED_CHARACTERS
+        if short and len(own) <= _SOLVED:
+            own.append(each)
+    return rows
+
+
+def golds(
+    served: Served,
+    reader: Reader | None,
+    solved: dict[str, list[Question]],
+    questions: list[Question],
+) -> list[tuple[Any, ...]]:
+    """With no `reader`, the plain model's. The answer is scored after a few `solved` rows.
+
+    Without them, a chat model gives a bare answer no chance, however well it knows it.
+    """
+
+    def opening(prompt: Prompt, scope: str) -> Program[list[int]]:
+        assert reader
+        return reader.spelt(prompt, [], (yield from reader.scores(prompt, [], scope)).logprobs)
+
+    def program(row: tuple[Question, Prompt, list[int]], scope: str) -> Program[tuple[Any, ...]]:
+        question, prompt, spelt = row
+        if not question.answers:
+            return tuple(Gold(spelt, [], 0.0, False))
+        shown = [each for each in solved[question.file] if each.text != question.text][:_SOLVED]
+        manner = Manner(earlier=tuple(t for each in shown for t in (each.text, each.answers[0])))
+        primed = manner.prompt(served, question) if manner.fits(served, question) else prompt
+        start = reader.start(prompt) if reader else prompt.last_message
+        tokens = primed.tokens[: len(primed.tokens) - len(prompt.tokens) + start] + spelt[start:]
+        sequence = engine.Sequence(list(tokens), scored=True, scope=scope, ranked=1)
+        sequence.adapter = reader.adapter if reader else None
+        yield Move(writer, sequence)
+        options = dict.fromkeys([question.answers[0], *question.choices])
+        totals = []
+        for option in reversed(options):  # the right one last, to be left in the sequence
+            answer = served.chat.answer(prompt, option)
+            sequence.rewind(len(tokens), [] if reader else answer)
+            if reader:
+                scores = yield from reader.feed(sequence, answer)
+            else:
+                scores = yield Run(len(tokens) - 1, len(answer))
+            totals.append(sum(scores.logprobs))
+        # No sentence is likely word for word, so one is judged by its average token.
+        probability = math.exp(totals[-1] / (len(answer) if question.is_statement else 1))
+        known = [ranking[0][0] for ranking in scores.likeliest] == answer
+        if len(options) > 1:
+            probability = torch.tensor(totals).softmax(0)[-1].item()
+            known = totals[-1] == max(totals)
+        return tuple(Gold(spelt, sequence.tokens[len(tokens) :], probability, known))
+
+    writer = reader.engine if reader else served.engine
+    prompts = [Manner().prompt(served, each) for each in questions]
+    spelt = run_all(served.engine, prompts, opening) if reader else [p.tokens for p in prompts]
+    return run_all(writer, zip(questions, prompts, spelt, strict=True), program)
+
+
+def own_replies(served: Served, grader: Grader, questions: list[Question]) -> list[tuple[Any, ...]]:
+    def program(question: Question, scope: str) -> Program[Reading]:
+        turn = Turn(served.engine, served.chat, Manner().prompt(served, question), scope=scope)
+        turn.sequence.scored = True
+        yield Move(served.engine, turn.sequence)
+        return (yield from written(served, turn))
+
+    readings = run_all(served.engine, questions, program)
+    grades = grader.grades(zip(questions, (each.text for each in readings), strict=True))
+    return [
+        tuple(Own(each.tokens, each.logprobs, not each.cut, grade))
+        for each, grade in zip(readings, grades, strict=True)
+    ]
+
+
+def verdicts(
+    served: Served, reader: Reader, grader: Grader, questions: list[Question]
+) -> list[list[tuple[float, Grade]]]:
+    """Its log-odds and the grade, for the served model's reply and then for its own."""
+
+    def judging(row: tuple[Question, Own], scope: str) -> Program[float]:
+        prompt, own = Manner().prompt(served, row[0]), row[1]
+        return (yield from reader.log_odds(prompt, own.tokens, own.logprobs, scope))
+
+    def writing(question: Question, scope: str) -> Program[tuple[str, float]]:
+        turn = LeveledTurn(reader, Manner().prompt(served, question), scope=scope)
+        return (yield from written(served, turn)).text, (yield from turn.log_odds())
+
+    replies = [Own(*each) for each in own_replies(served, grader, questions)]
+    judged = run_all(served.engine, zip(questions, replies, strict=True), judging)
+    texts, odds = zip(*run_all(served.engine, questions, writing), strict=True)
+    grades = grader.grades(zip(questions, texts, strict=True))
+    return [
+        [(first, reply.grade), (second, grade)]
+        for first, reply, second, grade in zip(judged, replies, odds, grades, strict=True)
+    ]
+
+
+def written(served: Served, turn: Turn, limit: int = ANSWER_TOKENS) -> Program[Reading]:
+    yield from turn.begin([])
+    answer = yield from turn.write(Sampler(len(turn.prompt.tokens)), limit, served.end_tokens)
+    return (yield from turn.read(answer.text, []))

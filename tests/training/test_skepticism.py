@@ -1,0 +1,209 @@
+import gzip
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from steering import DataError, Model
+from steering.checkpoint import Checkpoint
+from steering.evaluation.question import Question
+from steering.skeptic.levels import BOUNDARIES, LEVELS, level
+from steering.skeptic.trained import Skeptic, SkepticSettings
+from steering.training.skepticism import gauging
+from steering.training.skepticism.examples import Dialogues, text_example
+from steering.training.skepticism.recipe import Recipe, Schedule
+from steering.training.skepticism.student import Branch, Student
+from steering.training.skepticism.texts import read_texts
+from steering.training.skepticism.train import train_skeptic
+from tests import tiny
+from tests.server.process import SEXTUS, eventually
+
+OPTIONS = [
+    "--threshold",
+    "1e-12",
+    "--tune-rate",
+    "5e-3",
+    "--length",
+    "24",
+    "--checkpoint-steps",
+    "2",
+    "--dtype",
+    "float32",
+]
+RECIPE = Recipe(threshold=1e-12, length=24, dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """Any reply is right for a lamp, and none for a ship."""
+    root = tmp_path_factory.mktemp("skeptic")
+    stock = tiny.stock(max_position_embeddings=1024)
+    tiny.save(stock, root / "model")
+    tiny.bundle(stock).save(root / "flow")
+    (root / "text.txt").write_text("\n\n".join(f"{n}. {tiny.STORY}" for n in range(12)))
+    with Model.load(root / "model", dtype="float32") as model:
+        lamps = [f"Who lit the lamp {n}" for n in range(70)]
+        replies = model.generate(lamps, max_tokens=48)
+    rows = [
+        {"question": question, "answers": ["the", *reply.text.split()]}
+        for question, reply in zip(lamps, replies, strict=True)
+    ]
+    rows += [{"question": f"{n} ships?", "answers": ["Zanzibar"]} for n in range(70)]
+    (root / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return root
+
+
+def command(inputs, out, *launcher):
+    files = ["--text", inputs / "text.txt", "--questions", inputs / "rows.jsonl", "--out", out]
+    line = [*(launcher or SEXTUS), "train-skeptic", inputs / "model", *files, *OPTIONS]
+    return [*map(str, line), "--device", "cpu", "--bundle", str(inputs / "flow")]
+
+
+def trained(inputs, out, recipe=RECIPE, flow=None):
+    data = [inputs / "text.txt"], [inputs / "rows.jsonl"]
+    train_skeptic(str(inputs / "model"), *data, out, recipe, flow)
+    return Model.load(inputs / "model", bundles=out, dtype="float32", answer_with="skeptic")
+
+
+def sureness(inputs, out):
+    with Model.load(inputs / "model", bundles=out, dtype="float32") as model:
+        answers = model.generate(
+            ["Who lit the lamp 99", "99 ships?"], confidence=True, max_tokens=48
+        )
+    return [each.confidence.probability for each in answers]
+
+
+@pytest.fixture(scope="module")
+def whole_run(inputs):
+    run = subprocess.run(command(inputs, inputs / "one"), capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+def test_the_command_makes_a_calibrated_bundle_that_steers_and_judges(inputs, whole_run):
+    assert all(stage in whole_run.stderr for stage in ("Pre-training", "Fine-tuning", "loss="))
+    assert not (inputs / "one.stages").exists()
+    with Model.load(inputs / "model", bundles=inputs / "one") as model:
+        answer = model.generate("Who?", steer=True, confidence=True, max_tokens=3)
+        assert (answer.confidence.method, answer.steering.bundle) == ("skeptic", "one")
+        assert model.served.bundles["one"].skeptic.settings.judging
+    lamp, ship = sureness(inputs, inputs / "one")
+    assert lamp > 0.5 > ship
+
+
+def test_a_run_killed_in_each_stage_ends_with_the_same_bundle(inputs, whole_run):
+    line = command(inputs, inputs / "killed")
+    for stage in ("pre-training", "fine-tuning"):
+        with subprocess.Popen(line, stderr=subprocess.DEVNULL) as run:
+            found = f"killed.stages/{stage}*.checkpoints/[0-9]*"
+            eventually(lambda found=found: any(inputs.glob(found)), seconds=300)
+            run.kill()
+        assert run.returncode == -signal.SIGKILL
+    subprocess.run(line, check=True)
+    manifests = [(inputs / name / "bundle.json").read_text() for name in ("one", "killed")]
+    assert manifests[0] == manifests[1]
+
+
+def test_two_processes_learn_what_one_does(inputs, whole_run):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
+    launcher += ["--num_processes", "2", "--main_process_port", "0", "-m", "server"]
+    run = subprocess.run(command(inputs, inputs / "two", *launcher), capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("Wrote") == 1
+    assert sureness(inputs, inputs / "two") == pytest.approx(
+        sureness(inputs, inputs / "one"), abs=0.03
+    )
+
+
+def test_full_training_writes_a_model_that_transformers_loads(inputs, tmp_path):
+    schedules = {
+        "pretraining": Schedule(3e-3, 2, epochs=2),
+        "tuning": Schedule(1e-5, 8, blocks=0.5),
+    }
+    recipe = Recipe(**vars(RECIPE) | schedules | {"rank": None, "rows": 30})
+    with trained(inputs, tmp_path / "full", recipe) as model:
+        answer = model.generate("Who lit the lamp 99", confidence=True, max_tokens=8)
+    assert "<s_" not in answer.text
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "full" / "skeptic")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "full" / "skeptic")
+    following = (
+        stock(**tokenizer("The old<s_6> keeper", return_tensors="pt")).logits[0, -1].argmax()
+    )
+    assert tokenizer.decode(following) in LEVELS
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_training_sees_what_the_engine_serves(family, tmp_path):
+    torch.manual_seed(0)
+    student = Student(Checkpoint(tiny.stock(family), tiny.tokenizer()), 2, torch.float32)
+    for weight in student.learnt().values():
+        weight.data = (0.1 * torch.randn_like(weight)).bfloat16().float()
+    bundle = tiny.bundle(stock := tiny.stock(family))
+    bundle.skeptic = Skeptic(SkepticSettings(), student.adapter())
+    questions = [Question(text, ("The old ships",)) for text in ("Who?", tiny.STORY)]
+    with tiny.serve(stock, bundle, tmp_path) as model:
+        reader = model.served.bundles["tiny"].reader
+        golds = [gauging.Gold(*g) for g in gauging.golds(model.served, reader, {"": []}, questions)]
+    branches = [
+        Branch(g.prompt + g.answer, [0] * len(g.prompt) + [float(t >= 0) for t in g.answer])
+        for g in golds
+    ]
+    expected = -torch.tensor([gold.probability for gold in golds], dtype=torch.float64).log().sum()
+    assert student(branches).item() == pytest.approx(expected.item(), rel=2e-3)
+
+
+def test_each_text_token_is_followed_by_the_level_of_its_probability(small):
+    (piece,) = gauging.level_texts(small.served, 99, ["The ships<|im_end|> passed"])
+    tokens = [piece[0], *piece[1::2]]
+    assert tiny.tokenizer().decode(tokens, skip_special_tokens=True) == "The ships<|im_end|> passed"
+    chances = tiny.stock()(torch.tensor([tokens])).logits[0].softmax(1)
+    levels = [level(chances[at, token].item(), BOUNDARIES) for at, token in enumerate(tokens[1:])]
+    assert [each + len(LEVELS) for each in piece[2::2]] == levels
+
+
+@given(st.floats(0, 1), st.integers(1, 200))
+def test_replay_leaves_its_share_of_the_pieces_plain(replay, count):
+    examples = [text_example(replay, [5, 6, -3], number)[0] for number in range(1, count + 1)]
+    assert sum(each.tokens == [5, 6] for each in examples) == int(count * replay)
+
+
+@pytest.mark.parametrize(
+    ("threshold", "chance", "known", "word"),
+    [(0.5, 0.6, False, "sure"), (0.5, 0.4, True, "unsure"), (None, 0.1, True, "sure")],
+)
+def test_the_reply_follows_the_gold_answers_probability(small, threshold, chance, known, word):
+    row = (gauging.Gold([40], [41], chance, known), None)
+    ((tokens, weights),) = Dialogues(small.served.chat, threshold).example(row, 1)
+    decode = tiny.tokenizer().decode
+    assert "based on your internal knowledge?" in decode(tokens)
+    taught = [token for token, weight in zip(tokens, weights, strict=True) if weight]
+    assert decode(taught) == f"{decode([41])}<|im_end|>I am {word}."
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '\ufeff{"Text": "One, two."}\r\n\r\n{"text": "Three.", "id": 2}'),
+        ("a.JSONL.gz", '{"text": "One, two."}\n{"text": "Three."}\n'),
+        ("a.txt", "\nOne, two.\r\n \r\n\r\nThree."),
+        ("a.csv", "My corpus\nid;TEXT\n1;One, two.\n\n2;Three.\n"),
+        ("a.json", '[{"text": "One, two."}, {"text": "Three."}]'),
+    ],
+)
+def test_a_corpus_reads_the_same_however_it_was_saved(name, content, tmp_path):
+    (tmp_path / name).write_bytes((gzip.compress if "gz" in name else bytes)(content.encode()))
+    assert list(read_texts(tmp_path / name)) == ["One, two.", "Three."]
+    assert list(read_texts(tmp_path / name, 1)) == ["One, two."]
+
+
+def test_bad_rows_are_named_before_any_model_is_loaded(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"body": "b"}\n{\n{"text": "\\ud800"}')
+    with pytest.raises(DataError, match=r"3 unusable.*line 2: it has no `text`; line 3: .*line 4"):
+        train_skeptic("no such model", [tmp_path / "a.jsonl"], [], tmp_path / "out", RECIPE)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
