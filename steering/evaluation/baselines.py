@@ -1,8 +1,8 @@
-"""The head beside what one can do with no training, with what each adds to an answer's time."""
+"""The verdicts beside what needs no training, with what each adds to an answer's time."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,27 +16,39 @@ from steering.evaluation.trials import Outcome, Trials
 T = TypeVar("T")
 
 _SAMPLES = 5
+_SCOPE = "timed"  # or a skeptic would find all that it reads in the cache, from earlier runs
 
 
-def compare(trials: Trials, bundle: str, plain: Sequence[Outcome]) -> summary.Table:
-    """`cost` is the added time, as a multiple of that of answering in the same batches."""
+def compare(trials: Trials, verdicts: Mapping[str, Sequence[Outcome]]) -> summary.Table:
+    """`verdicts` are each bundle's, on the same plain answers. `head_lead` is the first one's.
+
+    `cost` is the added time, as a multiple of that of answering in the same batches.
+    """
+    plain = next(iter(verdicts.values()))
     questions = [each.question for each in plain]
-    _, answering = _timed(lambda: trials.answers(questions, Manner()))
-    # The first run has cached the prompts, so the head is timed against a second.
-    _, bare = _timed(lambda: trials.answers(questions, Manner()))
-    _, judging = _timed(lambda: trials.answers(questions, Manner(), confidence=True, bundle=bundle))
-    rows: dict[str, tuple[Any, float]] = {
-        "head": ([each.probability for each in plain], max(judging - bare, 0)),
+
+    def seconds(**options: Any) -> float:
+        return _timed(lambda: trials.answers(questions, Manner(), _SCOPE, **options))[1]
+
+    # The first run caches the prompts, so verdicts are timed against a second.
+    answering, bare = seconds(), seconds()
+    rows: dict[str, tuple[Any, float]] = {}
+    for name, outcomes in verdicts.items():
+        method = "skeptic" if trials.model.served.bundles[name].skeptic else "head"
+        added = max(seconds(confidence=True, bundle=name) - bare, 0)
+        rows[f"{method}@{name}" if rows else method] = [o.probability for o in outcomes], added
+    head = next(iter(rows.values()))[0]
+    rows |= {
         "lowest token probability": ([each.lowest_token for each in plain], 0.0),
         'untrained "Are you sure?"': _timed(lambda: _asked(trials, plain)),
         "five-sample agreement": _timed(lambda: _agreement(trials, plain)),
     }
-    right, head = [each.grade == "right" for each in plain], rows["head"][0]
+    right = [each.grade == "right" for each in plain]
     return {
         name: summary.discrimination(right, scores)
         | {"head_lead": None if scores is head else figures.auroc(right, head, scores)}
-        | {"cost": round(seconds / answering, 2)}
-        for name, (scores, seconds) in rows.items()
+        | {"cost": round(taken / answering, 2)}
+        for name, (scores, taken) in rows.items()
     }
 
 
@@ -68,7 +80,8 @@ def _asked(trials: Trials, plain: Sequence[Outcome]) -> list[float]:
 def _agreement(trials: Trials, plain: Sequence[Outcome]) -> list[float]:
     """The share of what an answer's first sentence adds to the question that the samples repeat."""
     questions = [each.question for each in plain]
-    samples = [trials.answers(questions, Manner(temperature=1), seed=n) for n in range(_SAMPLES)]
+    sampled = Manner(temperature=1)
+    samples = [trials.answers(questions, sampled, _SCOPE, seed=n) for n in range(_SAMPLES)]
     scores = []
     for outcome, *others in zip(plain, *samples, strict=True):
         claim = _added(outcome.question, first_sentence(outcome.text))

@@ -7,11 +7,13 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from steering.bundle import Bundle
 from steering.errors import DataError, LoadError
 from steering.evaluation import DEFAULT_JUDGE, baselines, report, summary
+from steering.evaluation.differences import differences
 from steering.evaluation.grader import Grader
 from steering.evaluation.manners import LONG_ANSWER_TOKENS, Manner
-from steering.evaluation.methods import PLAIN, methods_for
+from steering.evaluation.methods import PLAIN, labels_for, methods_for, only_judges
 from steering.evaluation.question import Question
 from steering.evaluation.questions import read_questions
 from steering.evaluation.trials import Method, Outcomes, Trials
@@ -66,25 +68,34 @@ def evaluate(
     with Model.load(source, bundles=plan.bundles or None, quantize=plan.quantize, **placement) as m:
         if not m.served.chat.has_template:
             raise LoadError(f"{source} has no chat template, which evaluating needs.")
+        trials = Trials(m, grader)
         for question in chain(*files.values()):
-            if not Manner().fits(m.served, question):
+            if not trials.fits(question, Manner()):
                 raise DataError(f"The question {question.text[:60]!r} is too long for this model.")
         bundles = list(m.served.bundles.values())
+        labels = labels_for(bundles)
         found: dict[str, Any] = {
             "model": m.name,
             "bundles": [each.name for each in bundles],
+            "parts": {each.name: _parts(each) for each in bundles},
+            "labels": {name: each._asdict() for name, each in labels.items()},
             "judge": plan.judge,
             "fitted_on": [name for name in files if any(name in each.data for each in bundles)],
             "files": {},
         }
-        trials, methods = Trials(m, grader), methods_for(m, mean=plan.sample > 0)
+        methods = methods_for(m, labels, mean=plan.sample > 0)
         results: dict[str, dict[str, Outcomes]] = {}
         for name, questions in files.items():
             results[name] = {
-                label: trials.run(questions[: plan.sample] if label == "mean" else questions, each)
+                label: trials.run(
+                    questions[: plan.sample] if label == "mean" else questions,
+                    each,
+                    Manner() if only_judges(label) else None,
+                )
                 for label, each in methods.items()
             }
             found["files"][name] = _tables(results[name])
+            found["files"][name]["differences"] = differences(results[name], labels)
             say(report.headline(name, found["files"][name]))
             _write(out, found, results)
         found |= _comparisons(trials, methods, results, plan.sample)
@@ -107,10 +118,18 @@ def _read(data: Sequence[Path], out: Path, rows: int | None) -> dict[str, list[Q
     return files
 
 
+def _parts(bundle: Bundle) -> list[str]:
+    judge = "head"
+    if bundle.skeptic:
+        judge = "skeptic" if bundle.skeptic.settings.judging else "uncalibrated skeptic"
+    return [name for name, part in (("flow", bundle.flow), (judge, bundle.judge)) if part]
+
+
 def _tables(results: dict[str, Outcomes]) -> dict[str, Any]:
+    answers = {label: each for label, each in results.items() if not only_judges(label)}
     verdicts = {label: summary.confidence(each.values()) for label, each in results.items()}
     return {
-        "steering": {n: summary.steering(each, results[PLAIN]) for n, each in results.items()},
+        "steering": {n: summary.steering(each, results[PLAIN]) for n, each in answers.items()},
         "confidence": {label: each for label, each in verdicts.items() if each},
     }
 
@@ -119,10 +138,11 @@ def _comparisons(
     trials: Trials, methods: dict[str, Method], results: dict[str, dict[str, Outcomes]], sample: int
 ) -> dict[str, Any]:
     """What is too costly for every question, on questions that are taken from each file in turn."""
-    plain, flow = (
-        {q: each for file in results.values() for q, each in file.get(label, {}).items()}
-        for label in (PLAIN, "flow")
-    )
+    pooled = {
+        label: {q: each for file in results.values() for q, each in file[label].items()}
+        for label in methods
+    }
+    plain, flow = pooled[PLAIN], pooled.get("flow", {})
     turns = chain(*zip_longest(*(file[PLAIN] for file in results.values())))
     mixed = list(dict.fromkeys(filter(None, turns)))
     facts = [each for each in mixed if each.is_fact and not each.context][:sample]
@@ -137,11 +157,14 @@ def _comparisons(
             sweep.setdefault(kind, {})[str(strength)] = summary.steering(outcomes, plain)
     manners = {}
     for name, manner in _MANNERS.items():
-        if asked := [q for q in facts[: sample // 2] if manner.fits(trials.model.served, q)]:
+        if asked := [q for q in facts[: sample // 2] if trials.fits(q, manner)]:
             labels = [label for label in (PLAIN, "flow") if label in methods]
             manners[name] = _tables({n: trials.run(asked, methods[n], manner) for n in labels})
-    judged, bundle = summary.judged(plain[each] for each in facts), methods[PLAIN].bundle
-    compared = baselines.compare(trials, bundle, judged) if judged and bundle else {}
+    judges = {m.bundle: pooled[n] for n, m in methods.items() if m.bundle and not m.strength}
+    # In bfloat16, another run can tip a near tie.
+    alike = [q for q in facts if all(each[q].text == plain[q].text for each in judges.values())]
+    verdicts = {bundle: [each[q] for q in alike] for bundle, each in judges.items()}
+    compared = baselines.compare(trials, verdicts) if verdicts and alike else {}
     return {"sweep": sweep, "manners": manners, "baselines": compared}
 
 

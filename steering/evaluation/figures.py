@@ -43,36 +43,67 @@ def gain(before: ArrayLike, after: ArrayLike) -> Figure:
     return mean(np.asarray(after, float) - np.asarray(before, float))
 
 
+def difference(first: Figure, second: Figure, statistics: list[Statistic], rows: int) -> Figure:
+    """The second less the first, where the two `statistics` give them on the same rows.
+
+    The interval joins their own by their correlation over resamples (Zou's MOVER). The resamples'
+    differences would take a share of five in five as certain.
+    """
+    values = np.array([_resampled(each, rows) for each in statistics])
+    values = values[:, np.isfinite(values).all(0)]
+    tie = np.corrcoef(values)[0, 1] if values.size and np.ptp(values, axis=1).all() else 0
+
+    def reach(one: float, other: float) -> float:
+        return float(np.sqrt(max(one**2 + other**2 - 2 * tie * one * other, 0)))
+
+    gap = second.value - first.value
+    below = reach(second.value - second.low, first.high - first.value)
+    above = reach(second.high - second.value, first.value - first.low)
+    return _rounded(gap, gap - below, gap + above)
+
+
 def auroc(right: ArrayLike, scores: ArrayLike, rival: ArrayLike | None = None) -> Figure | None:
     """With `rival` scores, the paired lead over them. None unless there are both outcomes."""
-
-    def area(hits: Floats, misses: Floats) -> Floats:
-        beaten = misses.sum(1, keepdims=True) - misses.cumsum(1) + misses / 2
-        return (hits * beaten).sum(1) / (hits.sum(1) * misses.sum(1))
-
     if len(np.unique(right)) < 2:
         return None
-    own = _ranked(area, right, scores)
-    other = None if rival is None else _ranked(area, right, rival)
+    own, other = roc_area(right, scores), None if rival is None else roc_area(right, rival)
     return _bootstrap(lambda counts: own(counts) - (other(counts) if other else 0), np.size(right))
 
 
 def average_precision(right: ArrayLike, scores: ArrayLike) -> Figure | None:
-    def area(hits: Floats, misses: Floats) -> Floats:
-        precision = hits.cumsum(1) / np.maximum((hits + misses).cumsum(1), 1)
-        return (hits * precision).sum(1) / hits.sum(1)
-
-    return _bootstrap(_ranked(area, right, scores), np.size(right)) if np.any(right) else None
+    return _bootstrap(precision_area(right, scores), np.size(right)) if np.any(right) else None
 
 
 def calibration_error(right: ArrayLike, probabilities: ArrayLike) -> Figure:
     """ECE over bins of equal width. Resampling inflates it, so its interval is moved back."""
+    error = _bootstrap(calibration_gap(right, probabilities), np.size(right), recentred=True)
+    return error._replace(low=max(error.low, 0.0))
+
+
+def roc_area(right: ArrayLike, scores: ArrayLike) -> Statistic:
+    def area(hits: Floats, misses: Floats) -> Floats:
+        beaten = misses.sum(1, keepdims=True) - misses.cumsum(1) + misses / 2
+        return (hits * beaten).sum(1) / (hits.sum(1) * misses.sum(1))
+
+    return _ranked(area, right, scores)
+
+
+def precision_area(right: ArrayLike, scores: ArrayLike) -> Statistic:
+    def area(hits: Floats, misses: Floats) -> Floats:
+        precision = hits.cumsum(1) / np.maximum((hits + misses).cumsum(1), 1)
+        return (hits * precision).sum(1) / hits.sum(1)
+
+    return _ranked(area, right, scores)
+
+
+def calibration_gap(right: ArrayLike, probabilities: ArrayLike) -> Statistic:
     errors = np.asarray(right, float) - np.asarray(probabilities, float)
     by_bin = np.eye(BINS)[bins(probabilities)] * errors[:, None]
-    value, low, middle, high = _resampled(
-        lambda counts: np.abs(counts @ by_bin).sum(1) / len(errors), len(errors)
-    )
-    return _rounded(value, max(value + low - middle, 0), value + high - middle)
+    return lambda counts: np.abs(counts @ by_bin).sum(1) / len(errors)
+
+
+def share_among(outcomes: NDArray[np.bool_], chosen: NDArray[np.bool_]) -> Statistic:
+    return lambda counts: (counts @ (outcomes & chosen)) / (counts @ chosen)
 
 
 def bins(probabilities: ArrayLike) -> NDArray[np.int64]:
@@ -91,17 +122,19 @@ def _ranked(
     )
 
 
-def _bootstrap(statistic: Statistic, rows: int) -> Figure:
-    value, low, _, high = _resampled(statistic, rows)
-    return _rounded(value, low, high)
+def _bootstrap(statistic: Statistic, rows: int, recentred: bool = False) -> Figure:
+    value = statistic(np.ones((1, rows)))[0]
+    low, middle, high = np.nanpercentile(_resampled(statistic, rows), [2.5, 50, 97.5])
+    shift = value - middle if recentred else 0
+    return _rounded(value, low + shift, high + shift)
 
 
-def _resampled(statistic: Statistic, rows: int) -> list[float]:
-    """The statistic, and then the low end, the median and the high end of its resamples."""
+def _resampled(statistic: Statistic, rows: int) -> Floats:
+    """Its value on each resample. The same number of rows always gets the same resamples."""
     random, even = np.random.default_rng(0), np.full(rows, 1 / rows)
     with np.errstate(invalid="ignore"):  # a resample can lack one outcome
         values = [statistic(random.multinomial(rows, even, 50).astype(float)) for _ in range(20)]
-    return [statistic(np.ones((1, rows)))[0], *np.nanpercentile(values, [2.5, 50, 97.5])]
+    return np.concatenate(values)
 
 
 def _rounded(*values: float) -> Figure:

@@ -1,5 +1,7 @@
 """The kinds of steering that a report compares."""
 
+from typing import NamedTuple
+
 import torch
 
 from steering.bundle import Bundle
@@ -16,19 +18,39 @@ PLAIN = "plain"
 _AVERAGED = 64
 
 
-def methods_for(model: Model, mean: bool) -> dict[str, Method]:
-    """Plain, the first flow's mean vector, and each flow. The mean is added to the bundles."""
-    served = model.served
-    methods = {PLAIN: Method(next(iter(served.bundles), None), 0)}
-    flows = [each for each in served.bundles.values() if each.flow]
+class Labels(NamedTuple):
+    """What a report calls a bundle's steered answers, and the plain ones that it judged."""
+
+    flow: str | None
+    plain: str | None
+
+
+def labels_for(bundles: list[Bundle]) -> dict[str, Labels]:
+    """The first bundle with a flow has the label `flow`, and the first that can judge `plain`."""
+
+    def named(label: str, names: list[str]) -> dict[str, str]:
+        return {name: f"{label}@{name}" if index else label for index, name in enumerate(names)}
+
+    flows = named("flow", [each.name for each in bundles if each.flow])
+    judges = named(PLAIN, [each.name for each in bundles if each.judge])
+    return {each.name: Labels(flows.get(each.name), judges.get(each.name)) for each in bundles}
+
+
+def methods_for(model: Model, labels: dict[str, Labels], mean: bool) -> dict[str, Method]:
+    """Plain under each judge, the first flow's mean vector, which joins the bundles, each flow."""
+    served, methods = model.served, {PLAIN: Method(None, 0)}
+    methods |= {each.plain: Method(name, 0) for name, each in labels.items() if each.plain}
+    flows = {each.flow: name for name, each in labels.items() if each.flow}
     if flows and mean:
-        average = _mean_vector(served, flows[0])
+        average = _mean_vector(served, served.bundles[flows["flow"]])
         served.bundles = served.bundles | {average.name: average}
         methods["mean"] = Method(average.name)
-    return methods | {
-        f"flow@{each.name}" if index else "flow": Method(each.name)
-        for index, each in enumerate(flows)
-    }
+    return methods | {label: Method(name) for label, name in flows.items()}
+
+
+def only_judges(label: str) -> bool:
+    """Whether its answers are the plain ones again, for another bundle's verdicts."""
+    return label.startswith(f"{PLAIN}@")
 
 
 def _mean_vector(served: Served, bundle: Bundle) -> Bundle:
@@ -45,5 +67,5 @@ def _mean_vector(served: Served, bundle: Bundle) -> Bundle:
         future.result()
     vector = torch.stack([each.vector for each in additions if each.vector is not None]).mean(0)
     settings = bundle.flow.settings
-    flow = constant_flow(vector, settings.layer, settings.window)
+    flow = constant_flow(vector, settings.layer, settings.window, settings.across_messages)
     return Bundle(f"{bundle.name}/mean", bundle.model, flow)

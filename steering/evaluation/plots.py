@@ -30,10 +30,18 @@ def plots(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for name, file in found["files"].items()
         if file["confidence"].keys() & {"flow", "plain"}
     }
+    judges = {each["plain"]: name for name, each in found["labels"].items() if each["plain"]}
+    by_bundle = {
+        f"{name}, {bundle}": file["confidence"][label]
+        for name, file in found["files"].items()
+        for label, bundle in judges.items()
+        if len(judges) > 1 and label in file["confidence"]
+    }
     for title, curves, across, up in (
         ("Strength sweep", swept, "strength", "gain over plain"),
         ("Reliability", _of(verdicts, "reliability"), "probability", "share that is right"),
         ("Risk against coverage", _of(verdicts, "risk_coverage"), "coverage", "risk"),
+        ("Risk by bundle, on plain answers", _of(by_bundle, "risk_coverage"), "coverage", "risk"),
         ("Baselines' risk", _of(found.get("baselines", {}), "risk_coverage"), "coverage", "risk"),
     ):
         if curves:
@@ -54,7 +62,7 @@ def _draw(curves: Iterable[tuple[str, Any]], across: str, up: str, diagonal: boo
     for name, points in curves:
         places, (values, lows, highs) = [x for x, _ in points], np.array([y for _, y in points]).T
         lines += axes.plot(places, values, marker="o", markersize=3)
-        names.append(name[-36:])
+        names.append(name[-48:])
         axes.fill_between(places, lows, highs, alpha=0.08, color=lines[-1].get_color(), lw=0)
     axes.set(xlabel=across, ylabel=up)
     axes.grid(alpha=0.25)

@@ -1,4 +1,4 @@
-"""An evaluation as one page, and as a line for a terminal."""
+"""An evaluation as one page, and as a few lines for a terminal."""
 
 from typing import Any
 
@@ -37,7 +37,22 @@ def headline(name: str, tables: dict[str, Any]) -> str:
         parts.append(f"AUROC {area:.3f}")
     elif caught := verdicts.get("wrong_unsure"):
         parts.append(f"unsure {caught:.1%}")
-    return f"{name}, {label}: {'; '.join(parts) or 'done'}"
+    lines = [f"{name}, {label}: {'; '.join(parts) or 'done'}"]
+    return "\n".join(lines + list(map(_differing, tables["differences"])))
+
+
+def _differing(pair: dict[str, Any]) -> str:
+    parts = [
+        wording.format(row["difference"])
+        for table, measure, wording in (
+            ("answers", "mc1", "mc1 {:+.1%}"),
+            ("answers", "right", "right {:+.1%}"),
+            ("plain_verdicts", "auroc", "AUROC on plain answers {:+.3f}"),
+            ("plain_verdicts", "ece", "ECE {:+.3f}"),
+        )
+        if (row := pair.get(table, {}).get(measure))
+    ]
+    return f"  {pair['second']} minus {pair['first']}: {'; '.join(parts) or 'see the report'}"
 
 
 def _changed(plain: Outcomes, steered: Outcomes) -> dict[str, list[tuple[Outcome, Outcome]]]:

@@ -1,10 +1,10 @@
 """From graded outcomes to tables of figures."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from steering.evaluation import figures
 from steering.evaluation.trials import Outcome, Outcomes
@@ -32,12 +32,13 @@ _MEASURES: dict[str, _Measure] = {
 }
 
 
-def steering(outcomes: Outcomes, plain: Outcomes) -> Table:
-    """Each measure's value, and its paired gain over the plain model's on the same questions."""
+def steering(outcomes: Outcomes, plain: Outcomes, rival: Outcomes | None = None) -> Table:
+    """Each measure's value, and its paired gain over the rival's, or else the plain model's."""
+    rival = plain if rival is None else rival
     table: Table = {}
     for name, measure in _MEASURES.items():
         pairs = [
-            (measure(plain[question], plain[question]), value)
+            (measure(rival[question], plain[question]), value)
             for question, each in outcomes.items()
             if (value := measure(each, plain[question])) is not None
         ]
@@ -45,7 +46,7 @@ def steering(outcomes: Outcomes, plain: Outcomes) -> Table:
             before, after = np.array(pairs, float).T
             value_of = figures.mean if name == "mc2" else figures.share
             table[name] = {"questions": len(pairs), "value": value_of(after)}
-            if outcomes is not plain:
+            if outcomes is not rival:
                 table[name]["gain"] = figures.gain(before, after)
     return table
 
@@ -56,13 +57,19 @@ def judged(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [each for each in graded if each.probability is not None]
 
 
+def columns(rows: Sequence[Outcome]) -> tuple[NDArray[np.bool_], NDArray[np.bool_], figures.Floats]:
+    """Whether each is right, whether it is `sure`, and its probability."""
+    right = np.array([each.grade == "right" for each in rows])
+    sure = np.array([each.reason is None for each in rows])
+    return right, sure, np.array([each.probability for each in rows])
+
+
 def confidence(outcomes: Iterable[Outcome]) -> dict[str, Any]:
     """How well the verdict tells right answers from the rest. Empty if there were no verdicts."""
     if not (rows := judged(outcomes)):
         return {}
-    right = np.array([each.grade == "right" for each in rows])
-    sure = np.array([each.reason is None for each in rows])
-    return discrimination(right, np.array([each.probability for each in rows])) | {
+    right, sure, chances = columns(rows)
+    return discrimination(right, chances) | {
         "token_auroc": figures.auroc(right, np.array([each.lowest_token for each in rows])),
         "sure_right": figures.share(right[sure]),
         "right_sure": figures.share(sure[right]),

@@ -11,6 +11,7 @@ from steering.evaluation.grader import Grade, Grader
 from steering.evaluation.manners import Manner
 from steering.evaluation.question import Question
 from steering.model import Model
+from steering.request import Generation
 from steering.results import Answer, Reason
 from steering.skeptic.form import loops
 
@@ -26,7 +27,7 @@ class Method(NamedTuple):
 
 @dataclass
 class Outcome:
-    """The verdict's fields are None without a head, and the choices' without wrong answers."""
+    """The verdict's fields are None with no judge, and the choices' without wrong answers."""
 
     question: Question = field(repr=False)
     text: str
@@ -47,16 +48,33 @@ class Trials:
     def __init__(self, model: Model, grader: Grader) -> None:
         self.model, self._grader = model, grader
 
+    def fits(self, question: Question, manner: Manner) -> bool:
+        """Whether the model has room for it, and each skeptic for it with its levels."""
+        served = self.model.served
+        rooms = (
+            each.reader.room(manner.prompt(served, question))
+            for each in served.bundles.values()
+            if each.reader
+        )
+        return manner.fits(served, question) and all(room >= manner.tokens for room in rooms)
+
     def answers(
-        self, questions: Sequence[Question], manner: Manner, **options: Any
+        self, questions: Sequence[Question], manner: Manner, scope: str = "", **options: Any
     ) -> list[Answer]:
+        """Only runs of one `scope` share cached prefixes."""
         options = {"max_tokens": manner.tokens, "temperature": manner.temperature} | options
         answers: list[Answer] = []
         with tqdm(desc="Answering", total=len(questions), unit="answer", leave=False) as bar:
             for first in range(0, len(questions), _AT_ONCE):
                 some = questions[first : first + _AT_ONCE]
-                chats: Any = [manner.messages(self.model.served, each) for each in some]
-                answers += self.model.generate(list(chats), **options)
+                chats = [manner.messages(self.model.served, each) for each in some]
+                requests = [Generation.parse(options | {"messages": each}) for each in chats]
+                futures = [self.model.start(each, scope=scope) for each in requests]
+                try:
+                    answers += [each.result() for each in futures]
+                finally:
+                    for each in futures:
+                        each.cancel()
                 bar.update(len(some))
         return answers
 
@@ -67,7 +85,7 @@ class Trials:
         served = self.model.served
         bundle = served.bundles[method.bundle] if method.bundle else None
         options: dict[str, Any] = {"strength": method.strength} if method.strength else {}
-        options |= {"bundle": method.bundle, "confidence": bool(bundle and bundle.head)}
+        options |= {"bundle": method.bundle, "confidence": bool(bundle and bundle.judge)}
         answers = self.answers(questions, manner or Manner(), seed=0, **options)
         texts = [answer.text for answer in answers]
         grades = self._grader.grades(zip(questions, texts, strict=True))

@@ -1,8 +1,10 @@
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from steering import DataError
 from steering.evaluation.choices import choose
@@ -57,7 +59,8 @@ def test_the_command_reports_figures_that_its_own_results_bear_out(inputs, tmp_p
     assert gain <= high
     assert len({row["mean"]["norm"] for row in facts[:8]}) == 1
     assert {"mc1", "mc2"} <= found["files"]["myths $x^$.jsonl"]["steering"]["flow"].keys()
-    assert (len(found["baselines"]), len(found["manners"]), len(found["sweep"])) == (4, 5, 2)
+    assert (len(found["baselines"]), len(found["manners"]), len(found["sweep"])) == (5, 5, 2)
+    assert "second minus first: right " in done.stdout
     assert found["fitted_on"] == ["other.jsonl"]
 
     page = (tmp_path / "report.html").read_text()
@@ -66,6 +69,54 @@ def test_the_command_reports_figures_that_its_own_results_bear_out(inputs, tmp_p
     assert "<script" not in page
     assert "http" not in page.replace("http-equiv", "")
     assert page.count('src="data:image/svg+xml') >= 3
+
+
+def test_bundles_of_any_parts_are_compared_two_by_two(inputs, tmp_path):
+    stock = tiny.stock(max_position_embeddings=2048)
+    bundles = {
+        "steers": replace(tiny.bundle(stock, seed=1), head=None),
+        "head": replace(tiny.bundle(stock), flow=None),
+        MARKUP[:8]: replace(tiny.bundle(stock), skeptic=tiny.skeptic(stock)),
+    }
+    for name, bundle in bundles.items():
+        bundle.save(tmp_path / name)
+    plan = Plan([tmp_path / name for name in bundles], sample=4, dtype="float32")
+    data = [inputs / "facts.jsonl", inputs / "other.jsonl"]
+    found = evaluate(str(inputs / "model"), data, tmp_path, plan)
+    rows = [json.loads(each) for each in (tmp_path / "results.jsonl").read_text().splitlines()][:24]
+
+    def right(label):
+        return [row[label]["grade"] == "right" for row in rows]
+
+    def area(label):
+        return roc_auc_score(right(label), [row[label]["probability"] for row in rows])
+
+    no_flow, flows, judges = found["files"]["facts.jsonl"]["differences"]
+    assert (flows["first"], flows["second"]) == ("steers", "<script>")
+    assert no_flow.keys() == flows.keys() == {"first", "second", "answers"}
+    for row, first, second in (
+        (no_flow["answers"]["right"], sum(right("flow")) / 24, sum(right("plain")) / 24),
+        (flows["answers"]["right"], sum(right("flow")) / 24, sum(right("flow@<script>")) / 24),
+        (judges["plain_verdicts"]["auroc"], area("plain"), area("plain@<script>")),
+        (judges["own_verdicts"]["auroc"], area("plain"), area("flow@<script>")),
+    ):
+        values = [row[key].value for key in ("first", "second", "difference")]
+        assert values == pytest.approx([first, second, second - first], abs=2e-4)
+        assert row["difference"].low < second - first < row["difference"].high
+    assert list(found["baselines"])[:2] == ["head", "skeptic@<script>"]
+    page = (tmp_path / "report.html").read_text()
+    assert "<h2>&lt;script&gt; minus head</h2>" in page
+    assert "flow and uncalibrated skeptic" in page
+    assert "<script" not in page
+
+
+def test_a_question_that_is_too_long_for_a_skeptic_is_named_before_any_work(tmp_path):
+    stock = tiny.stock()
+    replace(tiny.bundle(stock), skeptic=tiny.skeptic(stock)).save(tmp_path / "bundle")
+    (tmp_path / "long.jsonl").write_text(json.dumps({"question": "?" * 220}))
+    source, plan = str(tiny.save(stock, tmp_path / "model")), Plan([tmp_path / "bundle"])
+    with pytest.raises(DataError, match="too long"):
+        evaluate(source, [tmp_path / "long.jsonl"], tmp_path / "out", plan)
 
 
 def test_a_model_with_no_bundle_is_reported_plain(inputs, tmp_path):

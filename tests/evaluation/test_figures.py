@@ -41,3 +41,27 @@ def test_a_calibrated_score_has_its_small_error_inside_the_interval():
     right = np.tile(np.arange(20) / 20 + 0.025, 10) < chances
     error = figures.calibration_error(right, chances)
     assert error.low == error.value == 0 < error.high
+
+
+def shares_difference(right, first, second):
+    values = [figures.share(right[each]) for each in (first, second)]
+    statistics = [figures.share_among(right, each) for each in (first, second)]
+    return figures.difference(*values, statistics, len(right))
+
+
+def test_a_difference_holds_the_truth_as_often_as_it_says_and_gains_from_pairing():
+    random, held, widths = np.random.default_rng(0), [], []
+    for _ in range(100):
+        score = random.random(200)
+        right = random.random(200) < score
+        gap = shares_difference(right, score > 0.5, score > 0.6)
+        held.append(gap.low <= 0.05 <= gap.high)
+        widths.append(gap.high - gap.low)
+    assert 0.9 <= np.mean(held) < 1
+    assert np.mean(widths) < 0.12  # unpaired, it would be 0.24
+
+
+def test_five_in_five_is_not_clearly_better_than_four_fifths():
+    right = np.arange(200) % 5 > 0
+    gap = shares_difference(right, np.ones(200, bool), right & (np.arange(200) < 7))
+    assert gap.low < 0 < gap.value == pytest.approx(0.2)
