@@ -1,6 +1,7 @@
-"""What memory glibc and oneDNN keep, and when they hand it back."""
+"""What memory Python, glibc and oneDNN keep, and when they hand it back."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -24,7 +25,11 @@ def keep_few_kernels() -> None:
         os.environ.setdefault(variable, "128")
 
 
-def release_freed_memory() -> None:
-    """Hand back the holes that packing a model's weights leaves in the heap."""
+def settle() -> None:
+    """Free what a model's coming or going left, and spare the rest from later collections."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
+    gc.collect()  # or the next one waits for garbage in proportion to what is now frozen
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        ctypes.CDLL(None).malloc_trim(0)  # packing weights leaves holes in the heap

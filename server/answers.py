@@ -36,6 +36,7 @@ class Answers:
             quantize,
             engine.context,
             sorted(served.end_tokens),
+            served.answer_with,
         ]
 
     def keys(

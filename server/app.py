@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from server import errors, generate, openai, playground, reference
+from server import bundles, errors, generate, openai, playground, reference
 from server.access import Access, Gate
 from server.body import Body
 from server.journal import Journal
@@ -30,8 +30,8 @@ def create_app(service: Service, gate: Gate = _OPEN) -> FastAPI:
     app.add_middleware(Access, gate=gate)
     app.add_middleware(Journal, metrics=service.metrics)
     errors.install(app)
-    for router in (generate.routes(service), openai.routes(service)):
-        app.include_router(router)
+    for module in (generate, openai, bundles):
+        app.include_router(module.routes(service))
     app.include_router(playground.routes())
     app.include_router(reference.routes())
 

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from server.engines import load
 from steering.results import Result
 
 if TYPE_CHECKING:
+    from steering.engine.engine import Engine
     from steering.model import Model
 
 ENDPOINTS = ("/generate", "/verify", "/v1/chat/completions", "/v1/completions")
@@ -80,16 +82,15 @@ class Metrics:
         Gauge(name, text, namespace="sextus", registry=self.registry).set_function(read)
 
     def watch(self, model: "Model") -> None:
-        engine = model.served.engine
+        served = model.served
         gauges = {
-            "num_requests_running": ("Requests in the batch.", lambda: engine.load.running),
-            "num_requests_waiting": ("Requests in the queue.", lambda: engine.load.waiting),
-            "kv_cache_usage_perc": ("The share in use, 0 to 1.", lambda: engine.load.cache_usage),
+            "num_requests_running": ("Requests in the batch.", lambda: load(served).running),
+            "num_requests_waiting": ("Requests in the queue.", lambda: load(served).waiting),
+            "kv_cache_usage_perc": ("The share in use, 0 to 1.", lambda: load(served).cache_usage),
         }
         for name, (text, read) in gauges.items():
             self.gauge(name, text, read)
-        engine.watch(self._queue.observe, self._preemptions.inc)
-        for bundle in model.served.bundles:
+        for bundle in served.bundles:
             for stage in ("correction", "second_pass"):
                 self._intervention.labels(stage, bundle)
             for label in ("sure", "unsure"):
@@ -99,6 +100,9 @@ class Metrics:
             self.damaged.labels(bundle)
             self._norm.labels(bundle)
             self._probability.labels(bundle)
+
+    def watch_queue(self, engine: "Engine") -> None:
+        engine.watch(self._queue.observe, self._preemptions.inc)
 
     def token_timer(self, arrived: float) -> Callable[[], None]:
         """A function to call at each of one request's tokens."""

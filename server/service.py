@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fastapi import Request
 
 from server.answers import Answers
+from server.engines import engines, load
 from server.errors import HttpError
 from server.lock import require_unchanged
 from server.metrics import Metrics
@@ -25,6 +26,7 @@ from steering.request import Claim, Defaults, Generation
 from steering.results import Answer, Piece, Result, Verification
 
 if TYPE_CHECKING:
+    from steering.engine.engine import Engine
     from steering.model import Model
 
 R = TypeVar("R", bound=Result)
@@ -74,13 +76,19 @@ class Service:
 
     def start(self, model: "Model") -> None:
         self.metrics.watch(model)
-        model.served.engine.queue_seconds = self.policy.queue_seconds
+        for engine in engines(model.served):
+            self._adopt(engine)
         if self._store and (seconds := self.policy.answer_seconds):
             looked = self.metrics.answer_cache
             self._answers = Answers(self._store, seconds, model.served, self._quantize, looked)
-        reload = partial(Reloader(model, self.defaults, self.metrics).run, self._stopped)
+        reloader = Reloader(model, self.defaults, self.metrics, self._adopt)
+        reload = partial(reloader.run, self._stopped)
         threading.Thread(target=reload, name="sextus-bundles", daemon=True).start()
         self._model = model
+
+    def _adopt(self, engine: "Engine") -> None:
+        engine.queue_seconds = self.policy.queue_seconds
+        self.metrics.watch_queue(engine)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,7 +100,8 @@ class Service:
                 await asyncio.wait(self._settling, timeout=5)
 
     def require_alive(self) -> None:
-        if self._model and not self._model.served.engine.is_alive(_STALLED_SECONDS):
+        running = engines(self._model.served) if self._model else ()
+        if not all(engine.is_alive(_STALLED_SECONDS) for engine in running):
             raise HttpError(503, "The engine has stopped or stalled.")
 
     def ready_model(self) -> "Model":
@@ -152,8 +161,8 @@ class Service:
         bundles = served.bundles
         if self.policy.locked:
             for request in order.requests:
-                require_unchanged(request, order.defaults, self.defaults, next(iter(bundles), None))
-        self._places.take(order.caller, count, served.engine.load.waiting)
+                require_unchanged(request, self.defaults, next(iter(bundles), None))
+        self._places.take(order.caller, count, load(served).waiting)
         self._places.preparing += count
         try:
             tokens = order.prompt_tokens + answer_tokens

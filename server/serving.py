@@ -1,9 +1,6 @@
 """Runs the server: binds its port, loads the model behind the probes, and drains on a signal."""
 
-import gc
-import json
 import os
-import shlex
 import socket
 import sys
 import threading
@@ -15,8 +12,9 @@ import uvicorn
 
 from server import connection
 from server.access import Gate
-from server.allocator import release_freed_memory
+from server.allocator import settle
 from server.app import create_app
+from server.banner import banner
 from server.service import Service
 from steering.errors import LoadError, RequestError
 from steering.request import Generation
@@ -24,7 +22,6 @@ from steering.request import Generation
 if TYPE_CHECKING:
     from steering.model import Model
 
-_EXAMPLE = "What is the capital of France?"
 _OPEN_FILES = 10_240  # the most that every system grants
 
 
@@ -61,11 +58,9 @@ def serve(service: Service, load: Callable[[], "Model"], host: str, port: int, g
             failures.append(error)
             server.should_exit = True
             return
-        release_freed_memory()
-        gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
-        gc.collect()  # or the next one waits for garbage in proportion to what is now frozen
+        settle()
         service.start(model)
-        print(_banner(service, model, listener, bool(gate.keys)), flush=True)
+        print(banner(service.name, model.served, listener, bool(gate.keys)), flush=True)
 
     loader = threading.Thread(target=start, daemon=True)
     loader.start()
@@ -104,25 +99,3 @@ def _warm_up(service: Service, model: "Model") -> None:
         model.start(request, service.defaults).result()
     except RequestError as error:
         raise LoadError(str(error)) from None
-
-
-def _banner(service: Service, model: "Model", listener: socket.socket, keyed: bool) -> str:
-    host, port = listener.getsockname()[:2]
-    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    engine, bundles = model.served.engine, list(model.served.bundles.values())
-    example: dict[str, object] = {"prompt": _EXAMPLE}
-    if not model.served.chat.has_template:
-        example |= {"raw": True, "max_tokens": 32}
-    if bundles:
-        example |= {"steer": bool(bundles[0].flow), "confidence": bool(bundles[0].head)}
-    key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
-    devices = ", ".join(dict.fromkeys(map(str, engine.devices)))
-    names = ", ".join(bundle.name for bundle in bundles) or "none; `sextus fit` makes one"
-    return (
-        f"Sextus is serving at {address}\n"
-        f"  model:  {service.name} ({str(engine.dtype).removeprefix('torch.')} on {devices})\n"
-        f"  bundle: {names}\n"
-        f"  memory: a KV cache of {engine.cache_tokens:,} tokens ({engine.cache_gib:.1f} GiB), "
-        f"up to {engine.context:,} for a request\n"
-        f"Try:\n  curl {address}/generate{key} -d {shlex.quote(json.dumps(example))}"
-    )

@@ -11,7 +11,7 @@ from fastapi import Request, Response
 from pydantic import Field
 from pydantic_core import to_json
 
-from server.openai.models import defaults_for
+from server.names import selected
 from server.service import Service
 from server.stream import Stream, unless_hung_up
 from server.transport import Events
@@ -108,8 +108,9 @@ class Reply(ABC):
     def refusal(self, text: str) -> Json: ...
 
     async def response(self, http: Request) -> Response:
-        service, requests = self._service, self._requests
-        defaults = defaults_for(service, self._head["model"])
+        service = self._service
+        defaults, bundle = selected(service, self._head["model"], self._body.bundle)
+        requests = [each.model_copy(update={"bundle": bundle}) for each in self._requests]
         if self._body.stream:
             stream = Stream()
             stream.follow(await service.write(http, requests, defaults, stream.hear))

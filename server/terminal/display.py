@@ -98,7 +98,8 @@ def _notes(side: Side) -> list[Text]:
 def _verdict(verdict: Confidence) -> list[Text]:
     label = (verdict.label, "bold yellow" if verdict.reason else "bold green")
     chance = f": {verdict.probability:.1%} likely to be right, threshold {verdict.threshold:.1%}"
-    notes = [Text.assemble(label, chance)]
+    judge = " (by the skeptic)" if verdict.method == "skeptic" else ""
+    notes = [Text.assemble(label, chance, judge)]
     if verdict.reason:
         notes.append(Text(REASONS[verdict.reason]))
     doubted = [token for token in verdict.tokens if token.level >= _DOUBTED_LEVEL]

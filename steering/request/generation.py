@@ -174,3 +174,7 @@ class Defaults(Fields):
     repetition_penalty: float = 1.0
     flag_text: str = "(I am not sure of this answer. Please check it.)"
     abstain_text: str = "I am not sure enough to answer that."
+
+    @property
+    def judges(self) -> bool:
+        return self.confidence or self.on_unsure != "answer"

@@ -34,7 +34,7 @@ def test_chat_gives_what_generate_gives_streamed_or_not(client, server):
 
 
 def test_a_model_name_selects_options_and_a_field_beats_it(client):
-    assert [model.id for model in client.models.list()] == [
+    assert [model.id for model in client.models.list() if "@" not in model.id] == [
         NAME,
         f"{NAME}:steered",
         f"{NAME}:checked",

@@ -12,7 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from server.playground import is_static
 from server.reasons import REASONS
 from tests import tiny
-from tests.server import parrot
+from tests.server import parrot, skeptics
+from tests.server.live import live
 from tests.server.process import serving
 
 PATIENCE = 60_000
@@ -267,6 +268,25 @@ def test_a_model_with_no_bundle_or_template_does_what_it_can(page, tmp_path):
         command = copied(page, "plain")
         assert "Authorization" not in command
         assert run(command)["text"] == page.locator("#plain .answer").text_content()
+
+
+def test_another_bundle_can_be_chosen_and_a_raw_probability_is_called_so(page, tmp_path):
+    stock = tiny.stock()
+    bundles = {"first": tiny.bundle(stock), "<b>doubt": skeptics.with_adapter(stock)}
+    with skeptics.load(stock, tmp_path, bundles) as model, live(model) as server:
+        visit(page, server, key="")
+        sent = bodies(page)
+        ask(page)
+        reach(page, "done")
+        expect(page.locator("#plain .verdict")).to_contain_text("to be right head’s verdict")
+        page.get_by_label("Bundle").select_option(label="<b>doubt")
+        expect(page.locator("#bundle-hint")).to_contain_text("an uncalibrated skeptic")
+        expect(page.get_by_text("Ask again")).to_be_visible()
+        ask(page)
+        reach(page, "done")
+        expect(page.locator("#plain .verdict")).to_contain_text("not calibrated) skeptic’s verdict")
+        assert [each.get("bundle") for each in sent] == [None, None, "<b>doubt", "<b>doubt"]
+        page.close()
 
 
 def test_under_locked_options_it_shows_what_the_operator_allows(page, tmp_path):

@@ -37,6 +37,11 @@ export async function modelName(key) {
   return (await response.json()).data[0].id;
 }
 
+export async function bundles(key) {
+  const response = await send("v1/bundles", key);
+  return (await response.json()).data;
+}
+
 /** Gives each piece of text to `hear`, and returns the whole response. */
 export async function generate(request, key, signal, hear) {
   const response = await send("generate", key, {

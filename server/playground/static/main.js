@@ -1,8 +1,8 @@
 // Asks both ways at once, and keeps the page's state.
 
-import { generate, modelName } from "./api.js";
+import { bundles, generate, modelName } from "./api.js";
 import { asCurl, copy } from "./curl.js";
-import { apiKey, field, learnThreshold, request } from "./settings.js";
+import { apiKey, field, isRaw, learnBundles, learnThreshold, request } from "./settings.js";
 import { Side } from "./side.js";
 
 const RETRY_MILLISECONDS = 2000;
@@ -14,13 +14,16 @@ let asked = null;
 let running = null;
 let keyRefused = false;
 let checks = 0;
+let checked = null;
 
 const settings = () => JSON.stringify(request("steered"));
 
 async function checkServer() {
   const check = ++checks;
   const found = await modelName(apiKey()).catch((error) => error);
+  const cards = found instanceof Error ? null : await bundles(apiKey()).catch(() => null);
   if (check !== checks) return;
+  if (cards) learnBundles(cards);
   keyRefused = found.status === 401;
   field("key").ariaInvalid = keyRefused;
   const state = keyRefused ? "refused" : found instanceof Error ? "waiting" : "ready";
@@ -37,8 +40,12 @@ async function answer(side, body, signal) {
   sent.set(side, body);
   try {
     const response = await generate(body, apiKey(), signal, (text) => side.write(text));
-    side.finish(response, (performance.now() - began) / 1000);
-    if (response.confidence && body.threshold === undefined) {
+    const seconds = (performance.now() - began) / 1000;
+    await checked;
+    signal.throwIfAborted();
+    side.finish(response, seconds, isRaw(response.confidence?.bundle));
+    const current = body.bundle === request(side.name).bundle;
+    if (response.confidence && body.threshold === undefined && current) {
       learnThreshold(response.confidence.threshold);
     }
   } catch (error) {
@@ -59,6 +66,7 @@ async function ask() {
   running?.abort();
   const mine = (running = new AbortController());
   asked = settings();
+  checked = checkServer(); // a reloaded bundle may have gained or lost its calibration
   field("stale").textContent = "";
   field("announcer").textContent = "Asking…";
   field("stop").disabled = false;

@@ -100,7 +100,7 @@ export class Side {
     this.#say(".unjudged", `No verdict: ${why}`);
   }
 
-  finish({ text, finish_reason, usage, steering, confidence }, seconds) {
+  finish({ text, finish_reason, usage, steering, confidence }, seconds, raw) {
     const tokens = confidence?.tokens ?? [];
     let note = finish_reason === "length" ? "Cut at the token limit." : "";
     if (!text) note = `The answer is empty. ${note}`;
@@ -109,7 +109,7 @@ export class Side {
     this.part(".answer").replaceChildren(shaded(text, tokens));
     for (const token of tokens) this.part("tbody").append(row(token));
     this.part("details").hidden = !tokens.length;
-    if (confidence) this.#judge(confidence);
+    if (confidence) this.#judge(confidence, raw);
     const costs = {
       Correction: steering ? duration(steering.seconds) : "none",
       "Second pass": confidence ? duration(confidence.seconds) : "none",
@@ -121,11 +121,13 @@ export class Side {
     }
   }
 
-  #judge({ label, probability, threshold, reason }) {
+  #judge({ label, probability, threshold, reason, method }, raw) {
     const verdict = this.part(".verdict");
     verdict.hidden = false;
     verdict.dataset.label = label;
     this.#say(".label", label);
+    this.#say(".meaning", raw ? "(raw, not calibrated)" : "likely to be right");
+    this.#say(".method", `${method}’s verdict`);
     for (const [name, share] of Object.entries({ probability, threshold })) {
       this.#say(`.${name}`, percent(share));
       verdict.style.setProperty(`--${name}`, percent(share));
