@@ -121,12 +121,9 @@ class Engine:
             self._inbox.put(jobs)
         for job in jobs:
             # Weakly, or whoever keeps the future would keep the sequence's tensors.
+            # Nor does it get the engine, which a reloaded bundle must be able to free.
             held = weakref.ref(job.sequence)
-            job.future.add_done_callback(partial(self._withdraw_if_cancelled, held))
-
-    def _withdraw_if_cancelled(self, held: weakref.ref[Sequence], future: Future[Any]) -> None:
-        if future.cancelled() and (sequence := held()):
-            self._inbox.put(sequence)
+            job.future.add_done_callback(partial(_withdraw_if_cancelled, self._inbox, held))
 
     def _serve(self) -> None:
         try:
@@ -224,6 +221,13 @@ class Engine:
     def _not_finite(self) -> EngineError:
         hint = " float16 overflows easily: use bfloat16." if self.dtype == torch.float16 else ""
         return EngineError(f"The model's activations became NaN or infinite.{hint}")
+
+
+def _withdraw_if_cancelled(
+    inbox: SimpleQueue[Any], held: weakref.ref[Sequence], future: Future[Any]
+) -> None:
+    if future.cancelled() and (sequence := held()):
+        inbox.put(sequence)
 
 
 def _as_engine_error(error: Exception) -> Exception:
