@@ -28,7 +28,8 @@ class Stages:
         return load(keep(self.path(name, inputs), compute))
 
     def path(self, name: str, inputs: object) -> Path:
-        return self.folder / f"{name}-{joblib.hash(repr((self._context, inputs)))}.pt"
+        digest = joblib.hash(repr((self._context, inputs)))
+        return self.folder / f"{name.lower().replace(' ', '-')}-{digest}.pt"
 
 
 def keep(path: Path, compute: Callable[[], object]) -> Path:

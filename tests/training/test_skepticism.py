@@ -3,13 +3,17 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from accelerate.commands.config.config_args import load_config_from_file
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from server.cli import app
 from steering import DataError, Model
 from steering.checkpoint import Checkpoint
 from steering.evaluation.question import Question
@@ -121,21 +125,27 @@ def test_two_processes_learn_what_one_does(inputs, whole_run):
     )
 
 
-def test_full_training_writes_a_model_that_transformers_loads(inputs, tmp_path):
-    schedules = {
-        "pretraining": Schedule(3e-3, 2, epochs=2),
-        "tuning": Schedule(1e-5, 8, blocks=0.5),
-    }
-    recipe = Recipe(**vars(RECIPE) | schedules | {"rank": None, "rows": 30})
+def test_full_training_writes_a_model_folder_that_answers(inputs, tmp_path):
+    recipe = replace(RECIPE, rank=None, rows=30, tuning=Schedule(1e-5, 8, blocks=0.5))
     with trained(inputs, tmp_path / "full", recipe) as model:
         answer = model.generate("Who lit the lamp 99", confidence=True, max_tokens=8)
     assert "<s_" not in answer.text
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "full" / "skeptic")
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "full" / "skeptic")
-    following = (
-        stock(**tokenizer("The old<s_6> keeper", return_tensors="pt")).logits[0, -1].argmax()
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.up_proj.weight
+        for folder in (inputs / "model", tmp_path / "full" / "skeptic")
     )
-    assert tokenizer.decode(following) in LEVELS
+    assert not before.equal(after)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_a_saved_model_predicts_text_and_levels_as_it_did_in_training(family, tmp_path):
+    student = Student(Checkpoint(tiny.stock(family), tiny.tokenizer()), None, torch.float32)
+    the, old = tiny.tokenizer().encode("The old")
+    loss = student([Branch([the, 6 - len(LEVELS), old, -len(LEVELS)], [0, 1, 1, 1])]).item()
+    student.save_model(tmp_path)
+    tokens = AutoTokenizer.from_pretrained(tmp_path)("The<s_6> old<s_0>", return_tensors="pt")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert 3 * stock(**tokens, labels=tokens.input_ids).loss.item() == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -149,7 +159,7 @@ def test_training_sees_what_the_engine_serves(family, tmp_path):
     questions = [Question(text, ("The old ships",)) for text in ("Who?", tiny.STORY)]
     with tiny.serve(stock, bundle, tmp_path) as model:
         reader = model.served.bundles["tiny"].reader
-        golds = [gauging.Gold(*g) for g in gauging.golds(model.served, reader, {"": []}, questions)]
+        golds = [gauging.Gold(*g) for g in gauging.golds(model.served, reader, True, questions)]
     branches = [
         Branch(g.prompt + g.answer, [0] * len(g.prompt) + [float(t >= 0) for t in g.answer])
         for g in golds
@@ -207,3 +217,15 @@ def test_bad_rows_are_named_before_any_model_is_loaded(tmp_path):
     with pytest.raises(DataError, match=r"3 unusable.*line 2: it has no `text`; line 3: .*line 4"):
         train_skeptic("no such model", [tmp_path / "a.jsonl"], [], tmp_path / "out", RECIPE)
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+def test_the_recipe_for_qwen_is_one_that_accelerate_and_the_command_take(tmp_path):
+    """Its launch needs GPUs, so the command is given its arguments directly."""
+    script = Path(__file__).parents[2] / "recipes" / "qwen2-7b" / "train.sh"
+    assert (
+        load_config_from_file(str(script.with_name("accelerate.yaml"))).distributed_type == "FSDP"
+    )
+    words = script.read_text().replace("\\\n", "").split()
+    arguments = [*words[words.index("train-skeptic") : -1], "--out", str(tmp_path / "out")]
+    with pytest.raises(DataError, match=r"absent\.txt cannot be read"):
+        app([*arguments, "--text", "absent.txt", "--questions", "none"], standalone_mode=False)

@@ -5,7 +5,7 @@ Each function takes a shard of rows and returns plain values, to be kept on disk
 
 import math
 import uuid
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,9 +26,6 @@ from steering.turn import Reading, Turn
 
 T = TypeVar("T")
 Program = Generator[Step, Readout, T]
-
-_SOLVED = 4
-_SOLVED_CHARACTERS = 200
 
 
 class Gold(NamedTuple):
@@ -82,27 +79,10 @@ def level_texts(served: Served, length: int, texts: list[str]) -> list[list[int]
     return run_all(served.engine, pieces, program)
 
 
-def solved_rows(questions: Sequence[Question]) -> dict[str, list[Question]]:
-    """For each file, a few rows that show the form of its answers. One more is a spare."""
-    rows: dict[str, list[Question]] = {}
-    for each in questions:
-        own = rows.setdefault(each.file, [])
-        short = each.answers and len(each.text + each.answers[0]) <= _SOLVED_CHARACTERS
-        if short and len(own) <= _SOLVED:
-            own.append(each)
-    return rows
-
-
 def golds(
-    served: Served,
-    reader: Reader | None,
-    solved: dict[str, list[Question]],
-    questions: list[Question],
+    served: Served, reader: Reader | None, leveled: bool, questions: list[Question]
 ) -> list[tuple[Any, ...]]:
-    """With no `reader`, the plain model's. The answer is scored after a few `solved` rows.
-
-    Without them, a chat model gives a bare answer no chance, however well it knows it.
-    """
+    """As `reader`'s weights score them, or with none, the plain model's."""
 
     def opening(prompt: Prompt, scope: str) -> Program[list[int]]:
         assert reader
@@ -112,23 +92,18 @@ def golds(
         question, prompt, spelt = row
         if not question.answers:
             return tuple(Gold(spelt, [], 0.0, False))
-        shown = [each for each in solved[question.file] if each.text != question.text][:_SOLVED]
-        manner = Manner(earlier=tuple(t for each in shown for t in (each.text, each.answers[0])))
-        primed = manner.prompt(served, question) if manner.fits(served, question) else prompt
-        start = reader.start(prompt) if reader else prompt.last_message
-        tokens = primed.tokens[: len(primed.tokens) - len(prompt.tokens) + start] + spelt[start:]
-        sequence = engine.Sequence(list(tokens), scored=True, scope=scope, ranked=1)
+        sequence = engine.Sequence(list(spelt), scored=True, scope=scope, ranked=1)
         sequence.adapter = reader.adapter if reader else None
         yield Move(writer, sequence)
         options = dict.fromkeys([question.answers[0], *question.choices])
         totals = []
         for option in reversed(options):  # the right one last, to be left in the sequence
             answer = served.chat.answer(prompt, option)
-            sequence.rewind(len(tokens), [] if reader else answer)
-            if reader:
+            sequence.rewind(len(spelt), [] if leveled else answer)
+            if reader and leveled:
                 scores = yield from reader.feed(sequence, answer)
             else:
-                scores = yield Run(len(tokens) - 1, len(answer))
+                scores = yield Run(len(spelt) - 1, len(answer))
             totals.append(sum(scores.logprobs))
         # No sentence is likely word for word, so one is judged by its average token.
         probability = math.exp(totals[-1] / (len(answer) if question.is_statement else 1))
@@ -136,11 +111,11 @@ def golds(
         if len(options) > 1:
             probability = torch.tensor(totals).softmax(0)[-1].item()
             known = totals[-1] == max(totals)
-        return tuple(Gold(spelt, sequence.tokens[len(tokens) :], probability, known))
+        return tuple(Gold(spelt, sequence.tokens[len(spelt) :], probability, known))
 
     writer = reader.engine if reader else served.engine
     prompts = [Manner().prompt(served, each) for each in questions]
-    spelt = run_all(served.engine, prompts, opening) if reader else [p.tokens for p in prompts]
+    spelt = run_all(served.engine, prompts, opening) if leveled else [p.tokens for p in prompts]
     return run_all(writer, zip(questions, prompts, spelt, strict=True), program)
 
 

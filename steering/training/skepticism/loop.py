@@ -46,12 +46,13 @@ def learn(
         raise DataError(f"{course.label} has nothing to learn from.")
     model: Any = student
     student.keep_early(schedule.blocks)
+    names = set(student.learnt())
     optimiser = torch.optim.AdamW(
         student.learnt().values(), schedule.rate, weight_decay=schedule.weight_decay, fused=True
     )
     if processes.count > 1:
         model, optimiser = accelerator.prepare(student, optimiser)
-    saved = _Checkpoints(result.with_suffix(".checkpoints"), model, optimiser, processes)
+    saved = _Checkpoints(result.with_suffix(".checkpoints"), model, optimiser, names, processes)
     done = saved.restore()
     examples = islice(_examples(course, recipe.seed), done * schedule.batch, None)
     pack_tokens = recipe.pack_tokens or (512 if processes.device.type == "cpu" else 2048)
@@ -76,13 +77,10 @@ def learn(
             bar.update()
             if (step + 1) % recipe.checkpoint_steps == 0 and step + 1 < steps:
                 saved.save(step + 1)
-    options = state_dict.StateDictOptions(
-        full_state_dict=True, cpu_offload=True, ignore_frozen_params=True
-    )
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights = state_dict.get_model_state_dict(model, options=options)
-    processes.once(lambda: keep(result, lambda: weights))
+    processes.once(lambda: keep(result, lambda: {name: weights[name] for name in sorted(names)}))
     processes.once(lambda: shutil.rmtree(saved.folder, ignore_errors=True))
-    accelerator.free_memory()
 
 
 def _examples(course: Course, seed: int) -> Iterator[Example]:
@@ -107,10 +105,12 @@ def _packs(batch: list[Example], tokens: int, processes: int) -> list[list[Branc
 class _Checkpoints:
     """Each process writes its own share of the weights that change, and of Adam's state."""
 
-    def __init__(self, folder: Path, model: Any, optimiser: Any, processes: Processes) -> None:
-        self.folder, self._processes = folder, processes
+    def __init__(
+        self, folder: Path, model: Any, optimiser: Any, names: set[str], processes: Processes
+    ) -> None:
+        self.folder, self._names, self._processes = folder, sorted(names), processes
         self._parts = model, getattr(optimiser, "optimizer", optimiser)
-        self._options = state_dict.StateDictOptions(ignore_frozen_params=True, strict=False)
+        self._options = state_dict.StateDictOptions(strict=False)
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     def save(self, step: int) -> None:
@@ -135,6 +135,7 @@ class _Checkpoints:
 
     def _state(self) -> dict[str, Any]:
         weights, moments = state_dict.get_state_dict(*self._parts, options=self._options)
+        weights = {name: weights[name] for name in self._names}
         return {"model_state_dict": weights, "optim_state_dict": moments}
 
     def _steps(self) -> list[int]:

@@ -53,10 +53,10 @@ class Processes:
         compute: Callable[[list[T]], list[Any]],
     ) -> list[Path]:
         """The files that hold what `compute` makes of each shard. The processes take turns."""
-        paths, name = [], label.lower().replace(" ", "-")
+        paths = []
         with self.progress(label, total, "row") as bar:
             for number, shard in enumerate(_shards(rows)):
-                paths.append(stages.path(name, (inputs, number, shard)))
+                paths.append(stages.path(label, (inputs, number, shard)))
                 if number % self.count == self.rank:
                     keep(paths[-1], lambda: compute(shard))  # noqa: B023
                 bar.update(len(shard))

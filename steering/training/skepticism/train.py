@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +63,9 @@ def train_skeptic(
         trainer.grader.prepare(questions)
         say(f"Training on {sum(passages.values())} passages and {corpus.describe(questions)}.")
         weights = trainer.pretrain(trainer.level(texts, sum(passages.values())), recipe.replay)
-        labelled, dialogues = (
-            trainer.label(weights, taught),
-            Dialogues(trainer.chat, recipe.threshold),
-        )
+        files = [list(rows) for _, rows in groupby(taught, lambda each: each.file)]
+        weights, labelled = trainer.label(weights, files)
+        dialogues = Dialogues(trainer.chat, recipe.threshold)
         golds = (gauging.Gold(*gold) for shard in labelled for gold, _ in load(shard))
         sure = Counter(dialogues.is_sure(gold) for gold in golds if gold.answer)
         say(f"{sure[True]} of {sure.total()} gold answers are above the threshold.")

@@ -1,5 +1,6 @@
 """The stages of Skepticism Modeling. Each is kept on disk, and done once for the same inputs."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -29,6 +30,9 @@ from steering.training.skepticism.student import Student
 from steering.training.skepticism.texts import read_texts
 from steering.training.stages import Stages, keep, load
 
+_WARM_UP_SHARE = 0.25
+_MOST_WARM_UP = 512
+
 
 class Trainer:
     """Trained weights are passed from stage to stage as the path of their file."""
@@ -36,6 +40,7 @@ class Trainer:
     def __init__(self, source: str, folder: Path, recipe: Recipe, processes: Processes) -> None:
         self.source, self.recipe, self.processes = source, recipe, processes
         self.settings, self._device = SkepticSettings(), str(processes.device)
+        self._lineage: dict[Path | None, list[Path]] = {None: []}  # a file holds only changes
         self.grader = Grader(recipe.judge, self._device)
         self._dtype = choose_dtype(recipe.dtype, processes.device)
         if recipe.dtype == "float16":
@@ -66,6 +71,8 @@ class Trainer:
         """Free the engine, which starts again when it is next needed."""
         if model := vars(self).pop("_model", None):
             model.close()
+            del model
+        self.processes.accelerator.free_memory()
 
     def require_room(self, questions: Sequence[Question]) -> None:
         """Levels can double a prompt and its answer."""
@@ -86,20 +93,32 @@ class Trainer:
         example = partial(text_example, replay)
         return self._learn(Course("Pre-training", shards, example, self.recipe.pretraining), replay)
 
-    def label(self, weights: Path | None, questions: Sequence[Question]) -> list[Path]:
-        """With no `weights`, by the plain model and without levels."""
-        solved = gauging.solved_rows(questions)
+    def label(
+        self, weights: Path | None, files: Sequence[Sequence[Question]]
+    ) -> tuple[Path, list[Path]]:
+        """The weights to tune, and the labelled rows. With no `weights`, there are no levels.
+
+        A chat model gives a bare answer no chance, however well it knows it. So some rows of each
+        file first teach the form of its answers, and only the others are labelled.
+        """
+        leveled, solved, rest = weights is not None, [], []
+        for file in files:
+            count = min(math.ceil(len(file) * _WARM_UP_SHARE), _MOST_WARM_UP)
+            shown = dict.fromkeys([each for each in file if each.answers][:count])
+            solved += self._label("Reading", weights, leveled, False, list(shown))
+            rest.append([each for each in file if each not in shown])
+        warm = self.tune(weights, solved, Dialogues(self.chat, None, asks=False), "Warming up")
         own = self.recipe.own_answers
+        return warm, [s for f in rest for s in self._label("Labelling", warm, leveled, own, f)]
 
-        def compute(reader: Reader | None, shard: list[Question]) -> list[Any]:
-            golds = gauging.golds(self.served, reader, solved, shard)
-            replies = gauging.own_replies(self.served, self.grader, shard) if own else []
-            return list(zip_longest(golds, replies))
-
-        return self.gauge("Labelling", (solved, own), weights, questions, compute)
-
-    def tune(self, weights: Path | None, shards: list[Path], dialogues: Dialogues) -> Path:
-        course = Course("Fine-tuning", shards, dialogues.example, self.recipe.tuning)
+    def tune(
+        self,
+        weights: Path | None,
+        shards: list[Path],
+        dialogues: Dialogues,
+        label: str = "Fine-tuning",
+    ) -> Path:
+        course = Course(label, shards, dialogues.example, self.recipe.tuning)
         return self._learn(course, (dialogues.threshold, dialogues.asks), weights)
 
     def gauge(
@@ -126,6 +145,16 @@ class Trainer:
             return Skeptic(self.settings, load(weights.with_suffix(".adapter")))
         return Skeptic(self.settings, folder=weights.with_suffix(".model"))
 
+    def _label(
+        self, label: str, weights: Path | None, leveled: bool, own: bool, rows: list[Question]
+    ) -> list[Path]:
+        def compute(reader: Reader | None, shard: list[Question]) -> list[Any]:
+            golds = gauging.golds(self.served, reader, leveled, shard)
+            replies = gauging.own_replies(self.served, self.grader, shard) if own else []
+            return list(zip_longest(golds, replies))
+
+        return self.gauge(label, (leveled, own), weights, rows, compute)
+
     @contextmanager
     def _reading(self, weights: Path | None) -> Iterator[Callable[[], Reader | None]]:
         """The reader starts only if some shard is not on disk."""
@@ -146,27 +175,27 @@ class Trainer:
     def _learn(self, course: Course, inputs: object, start: Path | None = None) -> Path:
         recipe, names = self.recipe, [each.name for each in course.shards]
         inputs = inputs, names, course.schedule, start and start.name, recipe.rank, recipe.seed
-        weights = self.stages.path(course.label.lower(), inputs)
-        earlier = [start] if start else []
+        weights = self.stages.path(course.label, inputs)
+        self._lineage[weights] = [*self._lineage[start], weights]
         if not weights.exists():
             self.close()
-            learn(self._student(earlier, self._device), course, recipe, self.processes, weights)
-        self.processes.once(lambda: self._export([*earlier, weights]))
+            learn(self._student(start, self._device), course, recipe, self.processes, weights)
+            self.processes.accelerator.free_memory()
+        self.processes.once(lambda: self._export(weights))
         return weights
 
-    def _student(self, stages: list[Path], device: str) -> Student:
+    def _student(self, weights: Path | None, device: str) -> Student:
         dtype = torch.float32 if self.recipe.rank is None else self._dtype
         loaded = load_checkpoint(self.source, device, str(dtype).removeprefix("torch."))
         torch.manual_seed(self.recipe.seed)
         student = Student(loaded, self.recipe.rank, self._dtype)
-        for weights in stages:
-            student.load_state_dict(load(weights), strict=False)
+        for stage in self._lineage[weights]:
+            student.load_state_dict(load(stage), strict=False)
         return student
 
-    def _export(self, stages: list[Path]) -> None:
-        weights = stages[-1]
+    def _export(self, weights: Path) -> None:
         if self.recipe.rank is not None:
-            keep(weights.with_suffix(".adapter"), lambda: self._student(stages, "cpu").adapter())
+            keep(weights.with_suffix(".adapter"), lambda: self._student(weights, "cpu").adapter())
         elif not (folder := weights.with_suffix(".model")).exists():
-            self._student(stages, "cpu").save_model(weights.with_suffix(".writing"))
+            self._student(weights, "cpu").save_model(weights.with_suffix(".writing"))
             weights.with_suffix(".writing").rename(folder)
