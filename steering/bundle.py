@@ -69,9 +69,11 @@ class Bundle:
         settings = self.flow.settings
         if settings.across_messages:
             prompt = prompt._replace(last_message=0)
-        start, last = prompt.window_start(settings.window), len(prompt.tokens) - 1
-        scale = strength * settings.strength
-        return Addition(settings.layer, start, last, self.flow, scale, settings.lag)
+        start = prompt.window_start(settings.window)
+        # A constant is known at once, so its window, however long, can be prefilled in chunks.
+        source = start if settings.constant else len(prompt.tokens) - 1
+        scale, layer = strength * settings.strength, settings.layer
+        return Addition(layer, start, source, self.flow, scale, settings.lag, settings.blocks)
 
     def save(self, folder: Path) -> None:
         """Write the bundle beside `folder`, then rename it into place."""
@@ -143,7 +145,7 @@ def load_bundle(folder: Path, model: Identity) -> Bundle:
         head = Head(manifest.head, model.width) if manifest.head else None
     if flow:
         bundle.flow = _fill(flow, folder / "flow.safetensors", manifest)
-        layers.append(flow.settings.layer)
+        layers.append(flow.settings.last_layer)
     if head:
         bundle.head = _fill(head, folder / "head.safetensors", manifest)
         layers += head.settings.layers

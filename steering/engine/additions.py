@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -29,11 +29,14 @@ def _clock(device: torch.device) -> Callable[[], Callable[[], float]]:
 
 
 class Additions:
-    """A table with a row for each seat. It never moves, so a CUDA graph can read it."""
+    """Each corrected layer has a table with a row for each seat.
+
+    A table never moves once it is made, so a CUDA graph can read it.
+    """
 
     def __init__(self, seats: int, width: int, devices: list[torch.device]) -> None:
-        tables = {each: torch.zeros(seats + 1, width, device=each) for each in set(devices)}
-        self._tables = [tables[device] for device in devices]
+        self._table = cache(lambda layer: torch.zeros(seats + 1, width, device=devices[layer]))
+        self._width = width
         self._seated: list[Addition | None] = [None] * (seats + 1)
         self.unsolved: dict[int, list[tuple[int, Sequence, Addition]]] = {}
         self._solved: list[tuple[list[Addition], Tensor, Callable[[], float]]] = []
@@ -46,7 +49,7 @@ class Additions:
             if addition is None or self._seated[sequence.seat] is addition:
                 continue
             if addition.vector is not None:
-                self._tables[addition.layer][sequence.seat] = addition.vector
+                self._put(addition.layer, sequence.seat, addition.vector)
                 self._seated[sequence.seat] = addition
             elif addition.source < stop:
                 row = offset + addition.source - start
@@ -54,7 +57,7 @@ class Additions:
         return bool(self.unsolved)
 
     def add(self, layer: int, hidden: Tensor, seats: Tensor) -> Tensor:
-        return hidden.add_(self._tables[layer][seats])
+        return hidden.add_(self._table(layer)[seats])
 
     def finish(self) -> None:
         """Record sizes and times, which on a GPU are known only when the step has ended."""
@@ -70,12 +73,18 @@ class Additions:
             by_solver[addition.solve].append((row, sequence.seat, addition))
         for solve, group in by_solver.items():
             rows, seats, additions = zip(*group, strict=True)
-            table = self._tables[additions[0].layer]
+            table = self._table(additions[0].layer)
             stop = _clock(table.device)
             index = torch.tensor([rows, seats]).to(hidden.device, non_blocking=True)
             scales = torch.tensor([[float(addition.scale)] for addition in additions])
             vectors = solve(hidden[index[0]].to(table)) * scales.to(table, non_blocking=True)
-            table[index[1].to(table.device)] = vectors
+            self._put(additions[0].layer, index[1], vectors)
             for seat, addition, vector in zip(seats, additions, vectors, strict=True):
                 addition.vector, self._seated[seat] = vector, addition
             self._solved.append((list(additions), vectors, stop()))
+
+    def _put(self, first: int, seats: Tensor | int, vectors: Tensor) -> None:
+        """`vectors` hold the parts for block `first` and for those after it, end to end."""
+        for layer, part in enumerate(vectors.split(self._width, -1), first):
+            table = self._table(layer)
+            table[seats if isinstance(seats, int) else seats.to(table.device)] = part.to(table)

@@ -51,12 +51,11 @@ class Batch:
             tables.append(len(pages))
             pages += sequence.pages
             if addition := sequence.addition:
-                seats = self.seats.get(addition.layer) or [0] * self.size
                 first = max(start, addition.start)
-                if (count := min(stop, addition.stop) - first) > 0:
-                    row = offset + first - start
+                row, count = offset + first - start, max(min(stop, addition.stop) - first, 0)
+                for layer in range(addition.layer, addition.layer + addition.blocks):
+                    seats = self.seats[layer] = self.seats.get(layer) or [0] * self.size
                     seats[row : row + count] = [sequence.seat] * count
-                self.seats[addition.layer] = seats
         starts = np.array([span.start for span in self.spans]) - self.offsets
         self.tokens, self.pages = np.array(tokens), np.array(pages)
         self.positions = np.repeat(starts, counts) + np.arange(self.size)

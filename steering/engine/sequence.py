@@ -22,7 +22,7 @@ class Addition:
     """A vector added to block `layer`'s output at positions `start` up to `stop`.
 
     The vector is `scale * solve(state)`, where `state` is the output at `source` of the block
-    `lag` before that one.
+    `lag` before that one. For several `blocks` from `layer` on, it is their vectors end to end.
     """
 
     layer: int
@@ -31,6 +31,7 @@ class Addition:
     solve: Callable[[Tensor], Tensor]
     scale: float
     lag: int = 0
+    blocks: int = 1
     stop: int = sys.maxsize
     vector: Tensor | None = None
     norm: float = 0.0

@@ -15,6 +15,9 @@ WINDOW = 128
 
 class FlowSettings(BaseModel, extra="forbid"):
     layer: int = Field(ge=0, description="The block whose output is corrected.")
+    blocks: PositiveInt = Field(
+        default=1, description="How many blocks from that one on get a vector, each its own."
+    )
     lag: NonNegativeInt = Field(default=0, description="How many blocks earlier the state is read.")
     window: PositiveInt = Field(
         default=WINDOW, description="The most prompt tokens that are corrected."
@@ -32,6 +35,11 @@ class FlowSettings(BaseModel, extra="forbid"):
     unet: UNetSettings | None = Field(
         default=None, description="Stands in for the field that `code` and `hidden` describe."
     )
+    constant: bool = Field(default=False, description="Whether the basis is the correction itself.")
+
+    @property
+    def last_layer(self) -> int:
+        return self.layer + self.blocks - 1
 
     @model_validator(mode="after")
     def _reads_a_block(self) -> Self:
@@ -54,7 +62,9 @@ class Flow(nn.Module):
     def __init__(self, settings: FlowSettings, width: int) -> None:
         super().__init__()
         self.settings = settings
-        self.basis = nn.Parameter(torch.zeros(settings.rank, width))
+        self.basis = nn.Parameter(torch.zeros(settings.rank, settings.blocks * width))
+        if settings.constant:
+            return
         if settings.unet:
             self.unet = UNet(settings.unet, width)
             return
@@ -71,7 +81,9 @@ class Flow(nn.Module):
         return code, code[:, : self.settings.rank]
 
     def forward(self, states: Tensor) -> Tensor:
-        """[prompts, width] states to [prompts, width] corrections."""
+        """[prompts, width] states to [prompts, blocks * width] corrections."""
+        if self.settings.constant:
+            return self.basis.expand(len(states), -1)
         if self.settings.unet:
             return midpoint(self.unet, states, self.settings.steps) @ self.basis.T @ self.basis
         code, start = self.encode(states)
@@ -83,21 +95,18 @@ class Flow(nn.Module):
         return vectors * (self.limit / vectors.norm(dim=1, keepdim=True).maximum(self.limit))
 
 
-def constant_flow(vector: Tensor, layer: int, window: int, across_messages: bool = False) -> Flow:
-    """A flow that gives every query the same `vector`."""
+def constant_flow(vectors: Tensor, layer: int, window: int, across_messages: bool = False) -> Flow:
+    """Gives every query the same [width] vector, or [blocks, width] ones from `layer` on."""
+    blocks, width = torch.atleast_2d(vectors).shape
     settings = FlowSettings(
         layer=layer,
+        blocks=blocks,
         window=window,
         across_messages=across_messages,
         rank=1,
         code=1,
-        hidden=1,
-        steps=1,
+        constant=True,
     )
-    flow = Flow(settings, len(vector)).requires_grad_(False).to(vector.device)
-    for weight in flow.parameters():
-        weight.zero_()
-    flow.field.out.bias.fill_(2)  # the gate stands half open
-    flow.basis.copy_(vector)
-    flow.limit.fill_(2 * vector.norm().item() + 1)
+    flow = Flow(settings, width).requires_grad_(False).to(vectors.device)
+    flow.basis.copy_(vectors.flatten())
     return flow
