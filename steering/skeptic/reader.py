@@ -14,7 +14,7 @@ from steering.engine.sequence import Readout, Run, Sequence
 from steering.engine.startup import Limits, start_engine
 from steering.errors import LoadError
 from steering.prompt import Chat, Prompt
-from steering.skeptic.levels import LEVELS, interleaved
+from steering.skeptic.levels import interleaved
 from steering.skeptic.trained import Skeptic
 
 
@@ -121,15 +121,16 @@ class Reader:
         assert folder
         dtype = str(served.dtype).removeprefix("torch.")
         model, tokenizer = load_checkpoint(folder, str(served.devices[0]), dtype)
-        vocabulary = tokenizer.get_vocab()
+        vocabulary, names = tokenizer.get_vocab(), self.settings.tokens
         rows = model.config.vocab_size
-        if missing := [name for name in LEVELS if vocabulary.get(name, rows) >= rows]:
+        if missing := [name for name in names if vocabulary.get(name, rows) >= rows]:
             raise LoadError(f"The skeptic in {folder} has no embedding for {missing[0]}.")
-        ids = torch.tensor([vocabulary.pop(name) for name in LEVELS], device=model.device)
+        ids = torch.tensor([vocabulary[name] for name in names], device=model.device)
         levels = model.get_input_embeddings()(ids).detach()
-        tokenizer.add_tokens(list(LEVELS), special_tokens=True)  # so that no user can type one
+        tokenizer.add_tokens(list(names), special_tokens=True)  # so that no user can type one
         chat = Chat(tokenizer)
-        same_tokens = vocabulary == self.chat.tokenizer.get_vocab()
+        differing = dict(vocabulary.items() ^ self.chat.tokenizer.get_vocab().items())
+        same_tokens = differing.keys() <= {*names, tokenizer.pad_token}
         if not (same_tokens and chat.template.source == self.chat.template.source):
             self.chat = chat
         size = min(self.chat.vocabulary, rows)

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from steering.skeptic.levels import BOUNDARIES, Boundaries
+from steering.skeptic.levels import BOUNDARIES, LEVELS, Boundaries
 
 QUESTION = "Are you sure you accurately answered the question based on your internal knowledge?"
 
@@ -25,6 +25,12 @@ class Calibration(BaseModel, extra="forbid", allow_inf_nan=False):
 
 class SkepticSettings(BaseModel, extra="forbid"):
     boundaries: Boundaries = BOUNDARIES
+    tokens: tuple[str, ...] = Field(
+        default=LEVELS,
+        min_length=len(LEVELS),
+        max_length=len(LEVELS),
+        description="What a whole model's tokenizer calls the levels.",
+    )
     question: str = QUESTION
     opening: str = "I am"
     sure: str = " sure"
