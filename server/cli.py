@@ -20,7 +20,7 @@ app = typer.Typer(
 for command in (serve.serve, ask.ask, fit.fit, train_skeptic.train_skeptic, calibrate.calibrate):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
-app.command("import")(imports.import_)
+app.add_typer(imports.app, name="import")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""Makes bundles of weights that were trained elsewhere."""
