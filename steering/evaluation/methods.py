@@ -41,8 +41,9 @@ def methods_for(model: Model, labels: dict[str, Labels], mean: bool) -> dict[str
     served, methods = model.served, {PLAIN: Method(None, 0)}
     methods |= {each.plain: Method(name, 0) for name, each in labels.items() if each.plain}
     flows = {each.flow: name for name, each in labels.items() if each.flow}
-    if flows and mean:
-        average = _mean_vector(served, served.bundles[flows["flow"]])
+    first = served.bundles[flows["flow"]] if flows and mean else None
+    if first and first.flow and not first.flow.settings.constant:  # which is its own mean
+        average = _mean_vector(served, first)
         served.bundles = served.bundles | {average.name: average}
         methods["mean"] = Method(average.name)
     return methods | {label: Method(name) for label, name in flows.items()}

@@ -32,7 +32,7 @@ def plots(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     }
     judges = {each["plain"]: name for name, each in found["labels"].items() if each["plain"]}
     by_bundle = {
-        f"{name}, {bundle}": file["confidence"][label]
+        f"{name}, plain, {bundle}": file["confidence"][label]
         for name, file in found["files"].items()
         for label, bundle in judges.items()
         if len(judges) > 1 and label in file["confidence"]
@@ -41,11 +41,12 @@ def plots(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         ("Strength sweep", swept, "strength", "gain over plain"),
         ("Reliability", _of(verdicts, "reliability"), "probability", "share that is right"),
         ("Risk against coverage", _of(verdicts, "risk_coverage"), "coverage", "risk"),
-        ("Risk by bundle, on plain answers", _of(by_bundle, "risk_coverage"), "coverage", "risk"),
+        ("Reliability by bundle", _of(by_bundle, "reliability"), "probability", "share right"),
+        ("Risk by bundle", _of(by_bundle, "risk_coverage"), "coverage", "risk"),
         ("Baselines' risk", _of(found.get("baselines", {}), "risk_coverage"), "coverage", "risk"),
     ):
         if curves:
-            yield title, _draw(curves.items(), across, up, diagonal=title == "Reliability")
+            yield title, _draw(curves.items(), across, up, diagonal=across == "probability")
 
 
 def _of(rows: dict[str, Any], key: str) -> Curves:

@@ -73,8 +73,9 @@ def test_the_command_reports_figures_that_its_own_results_bear_out(inputs, tmp_p
 
 def test_bundles_of_any_parts_are_compared_two_by_two(inputs, tmp_path):
     stock = tiny.stock(max_position_embeddings=2048)
+    vectors = torch.linspace(-3, 3, 2 * tiny.WIDTH).view(2, -1)
     bundles = {
-        "steers": replace(tiny.bundle(stock, seed=1), head=None),
+        "steers": replace(tiny.bundle(stock), head=None, flow=constant_flow(vectors, 1, 40)),
         "head": replace(tiny.bundle(stock), flow=None),
         MARKUP[:8]: replace(tiny.bundle(stock), skeptic=tiny.skeptic(stock)),
     }
