@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -251,17 +252,21 @@ def test_a_changed_adapter_is_taken_up_and_a_writer_cannot_be_removed(stock, tmp
 
 @pytest.mark.usefixtures("watchful")
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_replaced_whole_model_ends_its_requests(stock, tmp_path, monkeypatch, family):
+def test_a_replaced_whole_model_ends_its_requests_and_is_then_freed(
+    stock, tmp_path, monkeypatch, family
+):
     bundles = {"doubt": skeptics.with_whole_model(stock, tmp_path / "old", family=family)}
     with skeptics.load(stock, tmp_path, bundles) as model, live(model) as server:
         gc.freeze()  # as start-up does
         old = chance(server)
+        decoder = weakref.ref(model.served.bundles["doubt"].reader.engine._runner.decoder)
         with ThreadPoolExecutor() as pool, Steps(model, monkeypatch).held():
             running = pool.submit(chance, server)
             server.wait_for("num_requests_running", 1)
             skeptics.with_whole_model(stock, tmp_path / "new", seed=2).save(tmp_path / "doubt")
             server.wait_for("bundle_reloads_total", 1, result="loaded")
         assert running.result() == old
+        eventually(lambda: decoder() is None)
         assert chance(server) != old
         (tmp_path / "doubt" / "skeptic" / "model.safetensors").write_bytes(b"cut")
         server.wait_for("bundle_damaged", 1)
