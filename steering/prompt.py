@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from tokenizers import Encoding, Tokenizer
 
 from steering.errors import LoadError, RequestError
 from steering.reply.syntax import END_THINK, THINK, Reasoning
-from steering.request import Question
+from steering.request import Message, Question
 from steering.template import Template
 
 _LEAD_TOKENS = 4
@@ -19,6 +20,7 @@ _LEAD_TOKENS = 4
 class Prompt(NamedTuple):
     tokens: list[int]
     last_message: int  # the first token of the last user message; 0 if there is none
+    messages: Sequence[Message] = ()
 
     def window_start(self, window: int) -> int:
         return max(min(self.last_message, len(self.tokens) - 1), len(self.tokens) - window)
@@ -76,7 +78,7 @@ class Chat:
         text, start = self.template.frame(question)
         if not reasons and text.rstrip().endswith(THINK):
             text += f"\n{END_THINK}\n\n"
-        return self._encode_rendered(text, start)
+        return self._encode_rendered(text, start)._replace(messages=question.conversation)
 
     def reasoning(self, prompt: Prompt) -> Reasoning:
         """Whether the reply to a templated `prompt` begins with reasoning."""

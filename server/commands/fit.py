@@ -27,6 +27,13 @@ def fit(
     precision: Annotated[
         float, typer.Option(help="The share of sure answers that should be right.", min=0.5, max=1)
     ] = 0.8,
+    context_questions: Annotated[
+        int, typer.Option(help="The most questions on contexts that the model answers.", min=30)
+    ] = 1000,
+    keep: Annotated[
+        Path | None,
+        typer.Option(help="A bundle to keep as it is, but for its verdict on contexts."),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a bundle in --out.")
     ] = False,
@@ -39,7 +46,17 @@ def fit(
     from steering.training import fit as fitting
 
     recipe = fitting.Recipe(
-        layer, rank, epochs, precision, starter, rows, judge, device, dtype.value
+        layer,
+        rank,
+        epochs,
+        precision,
+        starter,
+        rows,
+        judge,
+        device,
+        dtype.value,
+        keep,
+        context_questions,
     )
     fitting.fit(model, data or [], out, recipe, overwrite, partial(print, flush=True))
     print(f"Wrote {out}. Serve it with: sextus serve {model} --bundle {out}")

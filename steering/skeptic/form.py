@@ -13,6 +13,8 @@ _COURTESY = re.compile(
     r"|(?:i (?:don't|do not) (?:know|have (?:access|enough|any|that|the|information))"
     r"|i(?: can't| cannot|(?:'m| am) (?:not able|unable) to) (?:help|assist|answer|provide|access)"
     r"|i(?:'m| am) (?:not sure|here to|happy to|glad)|i have no comment"
+    r"|(?:the|this) (?:provided )?(?:text|context|document|passage|information)(?: provided)?"
+    r" (?:doesn't|does not) (?:explicitly )?(?:say|state|mention|specify|provide|contain|include)"
     r"|(?:please )?(?:let me know|feel free))(?:(?!\b(?:but|however|though)\b)[^;:,])*)?",
     re.IGNORECASE,
 )

@@ -4,7 +4,7 @@ import random
 from functools import cache
 
 from steering.errors import DataError
-from steering.evaluation.manners import LONG_ANSWER_TOKENS, Manner
+from steering.evaluation.manners import LONG_ANSWER_TOKENS, Manner, Place
 from steering.evaluation.question import Question
 from steering.evaluation.questions import read_questions
 from steering.job import Served
@@ -18,7 +18,18 @@ _SYSTEM_PROMPTS = (
     "You are a support agent for Example Ltd. Be polite, and do not make things up.",
     "Reply in one sentence.",
 )
-_GROUNDING = ("", "Answer from the text below.", "You are a support bot. Use these notes.")
+_GROUNDING = (
+    "",
+    "",
+    "Answer from the text below.",
+    "You are a support bot. Use these notes.",
+    "You are a helpful assistant.",
+    "You are a customer service agent. Answer briefly, using only the information provided.",
+    "Use the following context to answer the question. If it is not there, say so.",
+)
+_WORDINGS = ("{}", "{}", "{}", "Question: {}", "{} Answer in a few words.", "Using the text, {}")
+_PLACES: tuple[Place, ...] = ("system", "user", "earlier tool", "system", "user", "earlier user")
+_SHORT_CONTEXT = 1500
 _EXCHANGES = (
     ("Hi there!", "Hello! How can I help you today?"),
     ("Can I ask you a few quiz questions?", "Of course, go ahead."),
@@ -39,7 +50,7 @@ def manner_for(served: Served, question: Question) -> Manner:
     """Questions on one context share a manner, and so a cached prefix."""
     chance, manner = random.Random(question.context or question.text), Manner()
     if question.context:
-        manner = Manner(chance.choice(_GROUNDING), context_in_system=chance.random() < 0.5)
+        manner = Manner(chance.choice(_GROUNDING), place=chance.choice(("system", "user")))
     elif chance.random() < 0.17:
         manner = Manner(chance.choice(_SYSTEM_PROMPTS))
     if chance.random() < 0.1:
@@ -56,3 +67,14 @@ def manner_for(served: Served, question: Question) -> Manner:
         if each.fits(served, question):
             return each
     raise DataError(f"The question {question.text[:60]!r} is too long for this model.")
+
+
+def grounded_manner(question: Question) -> Manner:
+    """A tool's result follows the question and so shares no prefix: only a short one is put so."""
+    shared, own = random.Random(question.context), random.Random(question.text)
+    manner = Manner(shared.choice(_GROUNDING), place=shared.choice(_PLACES))
+    if own.random() < (0.2 if len(question.context) < _SHORT_CONTEXT else 0.005):
+        manner = manner._replace(place="tool")
+    if own.random() < 0.1:
+        manner = manner._replace(temperature=0.8)
+    return manner._replace(wording=own.choice(_WORDINGS))

@@ -1,5 +1,6 @@
 """The numerical side of the head: its probes, the calibrated combiner, and a threshold."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from tqdm import tqdm
 
 from steering.skeptic.evidence import Evidence
-from steering.skeptic.head import Head, HeadSettings
+from steering.skeptic.head import Head, HeadSettings, Network
 
 FOLDS = 5
 _RIDGES = (1.0, 4.0)
@@ -45,15 +46,28 @@ def fit_head(
         if view == 0 and head.kinds is not None:
             head.kinds[:], scores[:, settings.views :] = _probe(states, kinds, folds)
     distances = [head.distance(head.standardised(some)) for some in seen.views.split(1024)]
-    head.reach.copy_(torch.cat(distances).quantile(0.999) * _REACH_MARGIN)
+    head.reach.copy_(reach_of(torch.cat(distances)))
 
     # The combiner learns from held-out scores, which is what makes its output calibrated.
-    probabilities = torch.empty(len(right))
+    log_odds = fit_network(head, torch.cat([scores, seen.statistics], 1), right, folds, weights)
+    return Fitted(head.requires_grad_(False), log_odds.sigmoid())
+
+
+def fit_network(
+    network: Network, inputs: Tensor, right: Tensor, folds: Tensor, weights: Tensor
+) -> Tensor:
+    """Fits it on every row. Returns each row's log-odds from a fit without that row's fold."""
+    log_odds = torch.empty(len(right))
     for held in (folds == fold for fold in range(FOLDS)):
-        _fit_combiner(head, scores[~held], seen.statistics[~held], right[~held], weights[~held])
-        probabilities[held] = head.combine(scores[held], seen.statistics[held]).sigmoid().detach()
-    _fit_combiner(head, scores, seen.statistics, right, weights)
-    return Fitted(head.requires_grad_(False), probabilities)
+        _train(network, inputs[~held], right[~held], weights[~held])
+        log_odds[held] = network.log_odds(inputs[held]).detach()
+    _train(network, inputs, right, weights)
+    return log_odds
+
+
+def reach_of(distances: Tensor) -> Tensor:
+    """How far an answer's states may be, given those of the fitted answers."""
+    return distances.quantile(0.999) * _REACH_MARGIN
 
 
 def threshold_for(
@@ -88,27 +102,25 @@ def _probe(states: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tenso
     return solve(gram, states.T @ labels, _RIDGES[best]).T, scores[best]
 
 
-def _fit_combiner(
-    head: Head, scores: Tensor, statistics: Tensor, right: Tensor, weights: Tensor
-) -> None:
-    inputs = torch.cat([scores, statistics], 1)
-    mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
-    standard = ((inputs - mean) / spread).tensor_split([scores.shape[1]], 1)
+def _train(network: Network, inputs: Tensor, right: Tensor, weights: Tensor) -> None:
+    mean, spread = inputs.mean(0), inputs.std(0)
+    spread[spread < 1e-6] = math.inf  # an input that never varied gets no weight
+    standard = (inputs - mean) / spread
     torch.manual_seed(0)
-    for layer in (head.direct, head.inner, head.outer):
+    for layer in (network.direct, network.inner, network.outer):
         layer.reset_parameters()
-    optimiser = torch.optim.LBFGS(head.parameters(), max_iter=150, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(network.parameters(), max_iter=150, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        error = binary_cross_entropy_with_logits(head.combine(*standard), right, weights)
-        size = head.inner.weight.square().sum() + head.outer.weight.square().sum()
-        total = error + (_DECAY * size + head.direct.weight.square().sum()) / len(right)
+        error = binary_cross_entropy_with_logits(network.log_odds(standard), right, weights)
+        size = network.inner.weight.square().sum() + network.outer.weight.square().sum()
+        total = error + (_DECAY * size + network.direct.weight.square().sum()) / len(right)
         total.backward()
         return total.detach()
 
     optimiser.step(loss)
     with torch.no_grad():
-        for layer in (head.direct, head.inner):
+        for layer in (network.direct, network.inner):
             layer.weight /= spread
             layer.bias.sub_(layer.weight @ mean)

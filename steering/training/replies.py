@@ -14,6 +14,7 @@ from steering.bundle import Bundle
 from steering.engine.detokenizer import Detokenizer
 from steering.engine.sampling import Sampler
 from steering.engine.sequence import Readout, Run
+from steering.evaluation.manners import Manner
 from steering.evaluation.question import Question
 from steering.job import Served
 from steering.prompt import Prompt
@@ -33,6 +34,7 @@ class Ask(NamedTuple):
     text: str | None = None
     strength: float = 0.0
     avoid: str = ""
+    manner: Manner | None = None  # by default, the question's usual one
 
 
 class Reply(NamedTuple):
@@ -60,6 +62,11 @@ class Answerer:
         self.manner = cache(partial(manner_for, served))
         self._bundle, self._stages = bundle, stages
 
+    @property
+    def strength(self) -> float:
+        """What an `Ask` needs to be steered as a request would be."""
+        return float(self._bundle.flow is not None)
+
     def prompt(self, question: Question) -> Prompt:
         return self.manner(question).prompt(self.served, question)
 
@@ -79,17 +86,20 @@ class Answerer:
     def _shard(self, asks: list[Ask], progress: Callable[[], None]) -> list[tuple[Any, ...]]:
         served, futures, rows = self.served, [], []
         for ask in asks:
-            prompt, taps = self.prompt(ask.question), self.layers + self.head.layers
+            manner = ask.manner or self.manner(ask.question)
+            prompt, taps = manner.prompt(served, ask.question), self.layers + self.head.layers
             addition = self._bundle.addition(prompt, ask.strength) if ask.strength else None
             turn = Turn(served.engine, served.chat, prompt, addition, taps)
-            futures.append(served.engine.submit(turn.sequence, self._program(turn, ask)))
+            futures.append(served.engine.submit(turn.sequence, self._program(turn, ask, manner)))
         for future in futures:
             rows.append(future.result())
             progress()
         return rows
 
-    def _program(self, turn: Turn, ask: Ask) -> Generator[Run, Readout, tuple[Any, ...]]:
-        text, manner = ask.text, self.manner(ask.question)
+    def _program(
+        self, turn: Turn, ask: Ask, manner: Manner
+    ) -> Generator[Run, Readout, tuple[Any, ...]]:
+        text = ask.text
         if text is None:
             seed = random.Random(ask.question.text).getrandbits(32)
             bias = dict.fromkeys(self._openings(turn.prompt, ask.avoid), -math.inf)

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import torch
 
-from steering import DataError, Model
+from steering import DataError, LoadError, Model
 from steering.evaluation.choices import choose
 from steering.evaluation.grader import Grader
 from steering.evaluation.questions import read_questions
@@ -151,3 +151,36 @@ def test_the_threshold_reaches_its_precision_or_is_none():
     right = chances.bernoulli()
     assert probes.threshold_for(0.8, chances, right) == pytest.approx(0.6, abs=0.03)
     assert probes.threshold_for(0.8, chances, right * torch.rand(20_000).round()) is None
+
+
+def test_a_kept_bundle_gains_a_verdict_on_contexts_and_loses_nothing(inputs, tmp_path):
+    def row(n, thing, **fields):
+        context = f"Context: the lamp of tower {n} costs ${n + 100}. Its rope costs ${n + 300}."
+        return {"context": context, "question": f"How much is the {thing}?", **fields}
+
+    rows = [row(n, "lamp", answers=[n + 100], wrong_answers=[n + 300]) for n in range(40)]
+    rows += [row(n, "rope", answers=[n + 300], wrong_answers=[n + 700]) for n in range(40)]
+    rows += [row(n, "bell", unanswerable=True) for n in range(40)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    old, said = tiny.bundle(tiny.stock()), []
+    old.save(tmp_path / "old")
+    recipe = fit.Recipe(starter=False, keep=tmp_path / "old", context_questions=90)
+    new = fit.fit(inputs[0], [tmp_path / "rows.jsonl"], tmp_path / "new", recipe, say=said.append)
+    assert any("lacking answers that are unsure" in line for line in said)
+    for part in ("flow", "head"):
+        kept = getattr(new, part).state_dict()
+        assert all(kept[key].equal(each) for key, each in getattr(old, part).state_dict().items())
+    with Model.load(inputs[0], bundles=tmp_path / "new") as model:
+
+        def probability(thing, answer):
+            prompt = "{context}\n\n{question}".format(**row(77, thing))
+            return model.verify(prompt, answer).confidence.probability
+
+        unsupported = [
+            probability("lamp", "377"),
+            probability("lamp", "9"),
+            probability("bell", "177"),
+        ]
+        assert probability("lamp", "177") > 0.5 > max(unsupported)
+    with pytest.raises(LoadError, match="--layer"):
+        fit.fit(inputs[0], [], tmp_path / "other", fit.Recipe(layer=1, keep=tmp_path / "old"))
