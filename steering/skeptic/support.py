@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 from steering.skeptic.source import Source
 from steering.skeptic.terms import Term, terms
 
-MEASURES = 51
+MEASURES = 53
 
 _POLAR = re.compile(
     r"(?:^|[.:,] )(?:is|are|was|were|do|does|did|can|could|will|has|have|may|should)\b[^.:,]*\?",
@@ -102,6 +102,7 @@ def measures(context: Context, question: str, answer: str) -> dict[str, float]:
         **_of_relevance(context, asked, said),
         **_of_sentence(context, asked, said, new, polar),
         **_of_value(context, asked, said[:_MOST_TERMS], new),
+        **_of_subject(context, asked, said),
     }
     return {name: float(value) for name, value in found.items()}
 
@@ -110,7 +111,6 @@ def _of_question(context: Context, asked: list[Term]) -> dict[str, float]:
     """Whether the context speaks of what was asked at all."""
     weights, lacking = context.weights(asked), context.lacks(asked)
     pairs = list(_pairs(asked))
-    adjacent = [(a, b) for a, b in pairwise(asked) if b.place - a.place == 1]
     return {
         "nothing asked": not asked,
         "one term asked": len(weights) == 1,
@@ -121,7 +121,7 @@ def _of_question(context: Context, asked: list[Term]) -> dict[str, float]:
         "asked, first lacking": bool(asked) and asked[0].stem in lacking,
         "asked, last lacking": bool(asked) and asked[-1].stem in lacking,
         "asked, modifier lacking": any(
-            a.stem in lacking and b.stem not in lacking for a, b in adjacent
+            a.stem in lacking and b.stem not in lacking for a, b in _adjacent(asked)
         ),
         "asked, pairs held": _share(pair in context.pairs for pair in pairs),
         "asked, best sentence": max(context.shares(weights, "sentence").values(), default=0),
@@ -236,6 +236,17 @@ def _of_value(
     return {f"value, {name}": value for name, value in zip(names, values, strict=True)}
 
 
+def _of_subject(context: Context, asked: list[Term], said: list[Term]) -> dict[str, float]:
+    """Whether the context speaks of another thing of the kind: the east gate, and not the west."""
+    stems, echoed = {term.stem for term in asked}, {term.stem for term in said}
+    unmatched = {b.stem for a, b in _adjacent(asked) if (a.stem, b.stem) not in context.pairs}
+    others = (a for a, b in _adjacent(context.content) if b.stem in unmatched)
+    return {
+        "subject, another": any(t.stem not in stems and t.kind != "number" for t in others),
+        "subject, lacking but spoken of": bool(context.lacks(asked) & echoed),
+    }
+
+
 def _best_rival(context: Context, at: Term, weights: Weights, known: Collection[str]) -> float:
     """The closeness of the best placed other term of the same kind."""
     likely = {number for number, _ in context.shares(weights, "sentence").most_common(4)}
@@ -249,6 +260,10 @@ def _best_rival(context: Context, at: Term, weights: Weights, known: Collection[
 
 def _pairs(some: Sequence[Term]) -> Iterable[tuple[str, str]]:
     return ((a.stem, b.stem) for a, b in pairwise(some) if a.sentence == b.sentence)
+
+
+def _adjacent(some: Sequence[Term]) -> Iterable[tuple[Term, Term]]:
+    return ((a, b) for a, b in pairwise(some) if b.place - a.place == 1)
 
 
 def _share(outcomes: Iterable[bool]) -> float:

@@ -27,8 +27,8 @@ _SHARD = 128
 _STEERED_PERCENT = 12
 _DRILL_WEIGHT = 0.4
 _FEWEST = 20
-_UNSURE_SHARE = 0.93
-"""Of unsupported answers. It is above nine in ten, so that new documents reach that too."""
+_UNSURE_SHARES = {"contradicted": 0.93, "lacking": 0.95}
+"""Above nine in ten, so that new documents reach that too. Some lacking answers here are easy."""
 
 
 class Sample(NamedTuple):
@@ -140,8 +140,8 @@ def _validate(
     kinds = {"contradicted": (right == 0) & ~lacking, "lacking": lacking}
     precise = probes.threshold_for(precision, probabilities[own], right[own])
     floors = [
-        probabilities[rows].quantile(_UNSURE_SHARE).item()
-        for kind in kinds.values()
+        probabilities[rows].quantile(_UNSURE_SHARES[name]).item()
+        for name, kind in kinds.items()
         for rows in (kind, kind & own)
         if rows.sum() >= _FEWEST
     ]
