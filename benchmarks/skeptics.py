@@ -1,0 +1,112 @@
+"""Sets a model's trained skeptic beside its head: how well each judges, and what each costs."""
+
+import time
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
+from transformers import AutoTokenizer
+
+from benchmarks.loads import Writer
+from steering import DEFAULT_MODEL, Model
+from steering.checkpoint import find_checkpoint
+from steering.evaluation import figures
+from steering.evaluation.grading import is_right
+from steering.evaluation.manners import ANSWER_TOKENS
+from steering.evaluation.questions import read_questions
+
+app = typer.Typer(help=__doc__, add_completion=False)
+_Bundle = Annotated[Path, typer.Option()]
+_SHIPPED = Path(__file__).parents[1] / "artifacts"
+_HEAD, _SKEPTIC = _SHIPPED / "smollm2-360m", _SHIPPED / "smollm2-360m-skeptic"
+_LENGTHS = ((12, 16), (32, 64), (64, 256), (400, 64))
+
+
+@app.command()
+def quality(
+    data: list[Path],
+    model: str = DEFAULT_MODEL,
+    head: _Bundle = _HEAD,
+    skeptic: _Bundle = _SKEPTIC,
+    rows: int = 200,
+) -> None:
+    """Both judge the same plain answers. Their combination is cross-fitted within each file."""
+    with Model.load(model, bundles=[head, skeptic]) as served:
+        for path in data:
+            questions = read_questions(path)[:rows]
+            texts = [each.text for each in questions]
+            answers = served.generate(texts, confidence=True, max_tokens=ANSWER_TOKENS)
+            claims = served.verify(texts, [each.text for each in answers], bundle=skeptic.name)
+            verdicts: dict[str, list[Any]] = {
+                "head": [each.confidence for each in answers],
+                "skeptic": [each.confidence for each in claims],
+            }
+            right = np.array([is_right(q, a.text) for q, a in zip(questions, answers, strict=True)])
+            nonsense = np.array([each.unanswerable for each in questions])
+            print(f"{path.name}: {len(right)} answers, {figures.share(right):.1%} right")
+            _compare(verdicts, right, nonsense)
+
+
+def _compare(verdicts: dict[str, list[Any]], right: Any, nonsense: Any) -> None:
+    scores = {name: [each.probability for each in own] for name, own in verdicts.items()}
+    odds = torch.tensor(list(scores.values())).logit(1e-4).T.numpy()
+    both = cross_val_predict(LogisticRegression(), odds, right, method="predict_proba")[:, 1]
+    for name, own in (*scores.items(), ("both", both)):
+        found = {
+            "AUROC": figures.auroc(right, own),
+            "lead over the head": figures.auroc(right, own, scores["head"]),
+            "ECE": figures.calibration_error(right, own),
+        }
+        if name in verdicts:
+            sure = np.array([each.label == "sure" for each in verdicts[name]])
+            found["sure that are right"] = figures.share(right[sure])
+            found["unanswerable that are unsure"] = figures.share(~sure[nonsense])
+            found["others that are unsure"] = figures.share(~sure[~nonsense])
+        print(f"  {name}: " + "; ".join(f"{key} {each:.3f}" for key, each in found.items() if each))
+
+
+@app.command()
+def speed(
+    model: str = DEFAULT_MODEL, head: _Bundle = _HEAD, skeptic: _Bundle = _SKEPTIC, rounds: int = 3
+) -> None:
+    """One client's wait, as a multiple of a plain answer's of the same length. They take turns."""
+    writer = Writer(AutoTokenizer.from_pretrained(find_checkpoint(model)))
+    with (
+        Model.load(model, bundles=[head, skeptic], kv_cache_gib=0.5) as judged,
+        Model.load(model, bundles=skeptic, kv_cache_gib=0.5, answer_with="skeptic") as leveled,
+    ):
+        ways: dict[str, tuple[Model, dict[str, Any]]] = {
+            "plain": (judged, {}),
+            "the head judges": (judged, {"confidence": True}),
+            "the skeptic judges": (judged, {"confidence": True, "bundle": skeptic.name}),
+            "the skeptic answers": (leveled, {}),
+            "and judges itself": (leveled, {"confidence": True}),
+        }
+
+        def seconds(way: str, given: int, written: int, seed: int) -> float:
+            prompt = writer.source(seed)(given)
+            served, options = ways[way]
+            began = time.perf_counter()
+            served.generate(prompt, max_tokens=written, ignore_eos=True, **options)
+            return time.perf_counter() - began
+
+        for way in ways:
+            seconds(way, 8, 4, -1)
+        for number, (given, written) in enumerate(_LENGTHS):
+            seeds = range(number * rounds, (number + 1) * rounds)
+            times = [{way: seconds(way, given, written, seed) for way in ways} for seed in seeds]
+            print(
+                f"{given} in, {written} out: plain takes {median(t['plain'] for t in times):.2f} s"
+            )
+            for way in list(ways)[1:]:
+                ratios = [each[way] / each["plain"] for each in times]
+                print(f"  {way}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    app()
