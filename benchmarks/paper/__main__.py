@@ -21,8 +21,8 @@ from steering.training.skepticism.texts import read_texts
 from steering.training.skepticism.trainer import Trainer
 from steering.training.stages import load
 
-_SMALL = Recipe(8, Schedule(1e-3, 3), Schedule(1e-3, 6, blocks=0.4), length=64, own_answers=False)
-_PAPER = Recipe(None, Schedule(5e-7, 1024), Schedule(1e-6, 128), length=1024, own_answers=False)
+_SMALL = Recipe(pretraining=Schedule(1e-3, 3), length=64, own_answers=False)
+_PAPER = Recipe(None, Schedule(5e-7, 1024), Schedule(1e-6, 128), 1024, twins=0, own_answers=False)
 _NONSENSE = Path(__file__).parents[1] / "questions" / "nonsense.jsonl"
 
 
@@ -52,9 +52,8 @@ class Laboratory:
         files = [self.questions(f"{name}-train") for name in experiment.sets]
         start, shards = trainer.label(start, files)
         threshold = experiment.threshold if method in ("SM", "SM-noR") else None
-        tuned = trainer.tune(
-            start, shards, Dialogues(trainer.chat, threshold, method != "VanillaFT")
-        )
+        dialogues = Dialogues(trainer.chat, threshold, method != "VanillaFT", trainer.recipe.twins)
+        tuned = trainer.tune(start, shards, dialogues)
         results = {}
         for name in experiment.tests + [NONSENSE] * (experiment.part == "pararel"):
             shards = trainer.gauge(
@@ -81,9 +80,9 @@ def main(
     out: Annotated[Path, typer.Option(help="The folder for the tables, plots and stages.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     text_rows: Annotated[int, _size()] = 110,
-    pararel_rows: Annotated[int, _size()] = 1024,
+    pararel_rows: Annotated[int, _size()] = 512,
     pararel_test_rows: Annotated[int, _size()] = 320,
-    rows: Annotated[int, _size()] = 64,
+    rows: Annotated[int, _size()] = 40,
     test_rows: Annotated[int, _size()] = 64,
     context_words: Annotated[int, _size()] = 40,
     paper_settings: Annotated[

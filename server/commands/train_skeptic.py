@@ -41,6 +41,9 @@ def train_skeptic(
     threshold: Annotated[
         float, _option("A gold answer more probable than this is labelled sure.", min=0, max=1)
     ] = _USUAL.threshold,
+    twins: Annotated[
+        int, _option("Questions that are also shown with the other verdict's levels.", min=0)
+    ] = _USUAL.twins,
     own_answers: Annotated[
         bool, _option("Also teach it the served model's own answers, labelled right or wrong.")
     ] = _USUAL.own_answers,
@@ -53,9 +56,6 @@ def train_skeptic(
     tune_rate: Annotated[float | None, _rate("Fine-tuning")] = None,
     tune_batch: Annotated[int, _option("Questions in a step.", min=1)] = _USUAL.tuning.batch,
     epochs: Annotated[int, _option("Passes over the questions.", min=1)] = _USUAL.tuning.epochs,
-    tune_blocks: Annotated[
-        float, _option("The share of the blocks, from the last, to fine-tune.", min=0.01, max=1)
-    ] = _USUAL.tuning.blocks,
     weight_decay: Annotated[float, _option("AdamW's.", min=0)] = _USUAL.tuning.weight_decay,
     pack_tokens: Annotated[
         int | None,
@@ -81,17 +81,18 @@ def train_skeptic(
         raise DataError("--rank is LoRA's, and --full trains every weight: give only one.")
     from steering.training.skepticism import train
 
-    def schedule(rate: float | None, batch: int, passes: int, blocks: float) -> Schedule:
+    def schedule(rate: float | None, batch: int, passes: int, boost: float) -> Schedule:
         usual = _FULL_RATE if full else _USUAL.tuning.rate
-        return Schedule(usual if rate is None else rate, batch, passes, weight_decay, blocks)
+        return Schedule(usual if rate is None else rate, batch, passes, weight_decay, boost)
 
     recipe = Recipe(
         rank=None if full else rank or _USUAL.rank,
         pretraining=schedule(pretrain_rate, pretrain_batch, 1, 1.0),
-        tuning=schedule(tune_rate, tune_batch, epochs, tune_blocks),
+        tuning=schedule(tune_rate, tune_batch, epochs, 1.0 if full else _USUAL.tuning.level_boost),
         length=length,
         replay=replay,
         threshold=threshold,
+        twins=twins,
         own_answers=own_answers,
         precision=precision,
         rows=rows,

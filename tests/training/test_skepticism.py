@@ -31,6 +31,8 @@ from tests.server.process import SEXTUS, eventually
 OPTIONS = [
     "--threshold",
     "1e-12",
+    "--tune-batch",
+    "8",
     "--tune-rate",
     "5e-3",
     "--length",
@@ -126,7 +128,7 @@ def test_two_processes_learn_what_one_does(inputs, whole_run):
 
 
 def test_full_training_writes_a_model_folder_that_answers(inputs, tmp_path):
-    recipe = replace(RECIPE, rank=None, rows=30, tuning=Schedule(1e-5, 8, blocks=0.5))
+    recipe = replace(RECIPE, rank=None, rows=30, tuning=Schedule(1e-5, 8))
     with trained(inputs, tmp_path / "full", recipe) as model:
         answer = model.generate("Who lit the lamp 99", confidence=True, max_tokens=8)
     assert "<s_" not in answer.text
@@ -194,6 +196,18 @@ def test_the_reply_follows_the_gold_answers_probability(small, threshold, chance
     assert "based on your internal knowledge?" in decode(tokens)
     taught = [token for token, weight in zip(tokens, weights, strict=True) if weight]
     assert decode(taught) == f"{decode([41])}<|im_end|>I am {word}."
+
+
+@given(st.floats(0, 1), st.sampled_from([0.2, 0.4, 0.8]), st.integers(1, 300))
+def test_a_twin_differs_only_in_its_levels_and_verdict(small, chance, threshold, number):
+    row = (gauging.Gold([40], [41, -5, 42, -5], chance, False), None)
+    _, *twins = Dialogues(small.served.chat, threshold, twins=200).example(row, number)
+    assert len(twins) == (number <= 200)
+    for tokens, weights in twins:
+        sure = tiny.tokenizer().decode(tokens[5:]).endswith("I am sure.")
+        highest = max(tokens[2], tokens[4]) + len(LEVELS)
+        assert (tokens[:2], tokens[3], any(weights[:6])) == ([40, 41], 42, False)
+        assert sure == (chance <= threshold) == (highest < level(threshold, BOUNDARIES))
 
 
 @pytest.mark.parametrize(

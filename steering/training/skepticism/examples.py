@@ -1,8 +1,11 @@
 """What the skeptic is shown in each stage."""
 
+import math
+import random
 from dataclasses import dataclass
 from typing import Any
 
+from steering.engine.pages import common_length
 from steering.prompt import Chat
 from steering.skeptic.levels import BOUNDARIES, interleaved
 from steering.skeptic.trained import SkepticSettings
@@ -10,8 +13,8 @@ from steering.training.skepticism.gauging import Gold, Own
 from steering.training.skepticism.loop import Example
 from steering.training.skepticism.student import Branch
 
-_ANSWER_WEIGHT = 4.0
-"""The most that an answer counts beside a verdict, which a long one would otherwise drown."""
+_VERDICT_WEIGHT = 4.0
+"""What a verdict counts, and the most that an answer does: a long one would drown it."""
 
 
 def text_example(replay: float, tokens: list[int], number: int) -> Example:
@@ -31,6 +34,7 @@ class Dialogues:
     chat: Chat
     threshold: float | None
     asks: bool = True
+    twins: int = 0
 
     def __post_init__(self) -> None:
         settings = SkepticSettings()
@@ -39,16 +43,19 @@ class Dialogues:
             sure: self.chat.follow_up(settings.question, f"{settings.opening}{word}.")
             for sure, word in ((True, settings.sure), (False, settings.unsure))
         }
+        self._verdict = common_length(*self._replies.values())
 
     def is_sure(self, gold: Gold) -> bool:
         return gold.known if self.threshold is None else gold.probability > self.threshold
 
-    def example(self, row: tuple[Any, ...], _: int) -> Example:
+    def example(self, row: tuple[Any, ...], number: int) -> Example:
         """The served model's own reply is judged by its grade, and taught only if it is sound."""
         gold, own = Gold(*row[0]), row[1] and Own(*row[1])
         branches = []
         if gold.answer:
             branches.append(self._branch(gold.prompt, gold.answer, True, self.is_sure(gold)))
+            if number <= self.twins and self.threshold is not None:
+                branches.append(self._twin(gold, self.threshold, random.Random(number)))
         if own and own.tokens:
             answer = interleaved(own.tokens, own.logprobs, BOUNDARIES, self.chat.controls)
             sure = {"right": True, "wrong": False, "declined": False}.get(own.grade)
@@ -56,6 +63,17 @@ class Dialogues:
             if sound or sure is not None:
                 branches.append(self._branch(gold.prompt, answer, sound, sure, own.ended))
         return branches
+
+    def _twin(self, gold: Gold, threshold: float, chance: random.Random) -> Branch:
+        """The same answer with levels from the threshold's other side, and the other verdict.
+
+        Only the levels tell such a pair apart. Without it, a short run never learns to read them.
+        """
+        sure, tokens = not self.is_sure(gold), gold.answer[::2]
+        drawn = chance.uniform(threshold, 1) if sure else threshold * 30 ** -chance.random()
+        logprobs = [0.0] * len(tokens)
+        logprobs[chance.choice([0, chance.randrange(len(tokens))])] = math.log(max(drawn, 1e-30))
+        return self._branch(gold.prompt, interleaved(tokens, logprobs, BOUNDARIES), False, sure)
 
     def _branch(
         self,
@@ -66,10 +84,11 @@ class Dialogues:
         ended: bool = True,
     ) -> Branch:
         end, *rest = self._replies[bool(sure)]
-        weight = taught * min(1.0, _ANSWER_WEIGHT / (len(answer) + 1))
+        weight = taught * min(1.0, _VERDICT_WEIGHT / (len(answer) + 1))
         tokens = [*prompt, *answer, end]
         weights = [0.0] * len(prompt) + [weight] * len(answer) + [weight * ended]
         if self.asks and sure is not None:
             tokens += rest
             weights += [float(at >= self._asked) for at in range(1, len(rest) + 1)]
+            weights[len(tokens) - len(rest) + self._verdict - 1] = _VERDICT_WEIGHT
         return Branch(tokens, weights)

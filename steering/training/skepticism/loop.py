@@ -45,11 +45,15 @@ def learn(
     if not (steps := math.ceil(rows * schedule.epochs / schedule.batch)):
         raise DataError(f"{course.label} has nothing to learn from.")
     model: Any = student
-    student.keep_early(schedule.blocks)
-    names = set(student.learnt())
+    names, learnt = set(student.learnt()), student.learnt()
+    groups = [
+        {"params": [learnt.pop("levels")], "boost": schedule.level_boost},
+        {"params": list(learnt.values()), "boost": 1.0},
+    ]
     optimiser = torch.optim.AdamW(
-        student.learnt().values(), schedule.rate, weight_decay=schedule.weight_decay, fused=True
+        groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True
     )
+    del learnt, groups  # or they would keep whole what FSDP shards
     if processes.count > 1:
         model, optimiser = accelerator.prepare(student, optimiser)
     saved = _Checkpoints(result.with_suffix(".checkpoints"), model, optimiser, names, processes)
@@ -70,7 +74,7 @@ def learn(
                 raise DataError(f"{course.label} diverged at step {step}: lower its rate.")
             for group in optimiser.param_groups:
                 rising, falling = (step + 1) / max(steps * _WARM_UP, 1), 1 - step / steps
-                group["lr"] = schedule.rate * min(rising, 2 * falling, 1)
+                group["lr"] = schedule.rate * group["boost"] * min(rising, 2 * falling, 1)
             optimiser.step()
             optimiser.zero_grad()
             bar.set_postfix(loss=f"{accelerator.reduce(loss, 'mean').item():.3f}", refresh=False)

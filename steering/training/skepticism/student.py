@@ -114,13 +114,6 @@ class Student(nn.Module):
             if weight.requires_grad:
                 weight.data = weight.data.float()
 
-    def keep_early(self, share: float) -> None:
-        """From now on only the last `share` of the blocks learn, and gradients stop below them."""
-        blocks = architecture.blocks(self.model)
-        if kept := int(len(blocks) * (1 - share)):
-            for part in (self.levels, self.model.get_input_embeddings(), *blocks[:kept]):
-                part.requires_grad_(False)
-
     def learnt(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 

@@ -65,7 +65,7 @@ def train_skeptic(
         weights = trainer.pretrain(trainer.level(texts, sum(passages.values())), recipe.replay)
         files = [list(rows) for _, rows in groupby(taught, lambda each: each.file)]
         weights, labelled = trainer.label(weights, files)
-        dialogues = Dialogues(trainer.chat, recipe.threshold)
+        dialogues = Dialogues(trainer.chat, recipe.threshold, twins=recipe.twins)
         golds = (gauging.Gold(*gold) for shard in labelled for gold, _ in load(shard))
         sure = Counter(dialogues.is_sure(gold) for gold in golds if gold.answer)
         say(f"{sure[True]} of {sure.total()} gold answers are above the threshold.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -105,7 +106,8 @@ class Trainer:
         for file in files:
             count = min(math.ceil(len(file) * _WARM_UP_SHARE), _MOST_WARM_UP)
             shown = dict.fromkeys([each for each in file if each.answers][:count])
-            solved += self._label("Reading", weights, leveled, False, list(shown))
+            bare = [replace(each, choices=()) for each in shown]
+            solved += self._label("Reading", weights, leveled, False, bare)
             rest.append([each for each in file if each not in shown])
         warm = self.tune(weights, solved, Dialogues(self.chat, None, asks=False), "Warming up")
         own = self.recipe.own_answers
@@ -119,7 +121,7 @@ class Trainer:
         label: str = "Fine-tuning",
     ) -> Path:
         course = Course(label, shards, dialogues.example, self.recipe.tuning)
-        return self._learn(course, (dialogues.threshold, dialogues.asks), weights)
+        return self._learn(course, (dialogues.threshold, dialogues.asks, dialogues.twins), weights)
 
     def gauge(
         self,
