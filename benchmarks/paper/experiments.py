@@ -36,8 +36,8 @@ class Experiment(NamedTuple):
 EXPERIMENTS = (
     *(Experiment("pararel", method) for method in reversed(METHODS)),
     Experiment("ablations", "SM-noT"),
-    Experiment("ablations", "SM-noR"),
     *(Experiment("sweep", "SM", threshold=each) for each in SWEEP),
+    Experiment("ablations", "SM-noR"),
     *(Experiment("single", m, (name,)) for name in TESTS if name != "pararel" for m in METHODS),
     *(Experiment("multi", method, ("mmlu", "wice", "fever")) for method in METHODS),
 )

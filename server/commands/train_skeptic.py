@@ -19,8 +19,10 @@ def _option(text: str, **checks: Any) -> Any:
     return typer.Option(help=text, **checks)
 
 
-def _rate(stage: str) -> Any:
-    return _option(f"{stage}'s learning rate [default: 1e-3, or 1e-5 with --full].", min=0)
+def _rate(usual: Schedule) -> Any:
+    return _option(
+        f"The learning rate [default: {usual.rate}, or {_FULL_RATE} with --full].", min=0
+    )
 
 
 def train_skeptic(
@@ -51,9 +53,9 @@ def train_skeptic(
         float, _option("The share of sure answers that should be right.", min=0.5, max=1)
     ] = _USUAL.precision,
     length: Annotated[int, _option("Text tokens in a piece of the corpus.", min=8)] = _USUAL.length,
-    pretrain_rate: Annotated[float | None, _rate("Pre-training")] = None,
+    pretrain_rate: Annotated[float | None, _rate(_USUAL.pretraining)] = None,
     pretrain_batch: Annotated[int, _option("Pieces in a step.", min=1)] = _USUAL.pretraining.batch,
-    tune_rate: Annotated[float | None, _rate("Fine-tuning")] = None,
+    tune_rate: Annotated[float | None, _rate(_USUAL.tuning)] = None,
     tune_batch: Annotated[int, _option("Questions in a step.", min=1)] = _USUAL.tuning.batch,
     epochs: Annotated[int, _option("Passes over the questions.", min=1)] = _USUAL.tuning.epochs,
     weight_decay: Annotated[float, _option("AdamW's.", min=0)] = _USUAL.tuning.weight_decay,
@@ -81,14 +83,15 @@ def train_skeptic(
         raise DataError("--rank is LoRA's, and --full trains every weight: give only one.")
     from steering.training.skepticism import train
 
-    def schedule(rate: float | None, batch: int, passes: int, boost: float) -> Schedule:
-        usual = _FULL_RATE if full else _USUAL.tuning.rate
-        return Schedule(usual if rate is None else rate, batch, passes, weight_decay, boost)
+    def schedule(usual: Schedule, rate: float | None, batch: int, passes: int) -> Schedule:
+        usual = Schedule(_FULL_RATE, batch) if full else usual
+        rate = usual.rate if rate is None else rate
+        return Schedule(rate, batch, passes, weight_decay, usual.level_boost)
 
     recipe = Recipe(
         rank=None if full else rank or _USUAL.rank,
-        pretraining=schedule(pretrain_rate, pretrain_batch, 1, 1.0),
-        tuning=schedule(tune_rate, tune_batch, epochs, 1.0 if full else _USUAL.tuning.level_boost),
+        pretraining=schedule(_USUAL.pretraining, pretrain_rate, pretrain_batch, 1),
+        tuning=schedule(_USUAL.tuning, tune_rate, tune_batch, epochs),
         length=length,
         replay=replay,
         threshold=threshold,

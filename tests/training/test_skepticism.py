@@ -28,20 +28,8 @@ from steering.training.skepticism.train import train_skeptic
 from tests import tiny
 from tests.server.process import SEXTUS, eventually
 
-OPTIONS = [
-    "--threshold",
-    "1e-12",
-    "--tune-batch",
-    "8",
-    "--tune-rate",
-    "5e-3",
-    "--length",
-    "24",
-    "--checkpoint-steps",
-    "2",
-    "--dtype",
-    "float32",
-]
+OPTIONS = ["--threshold=1e-12", "--tune-batch=8", "--tune-rate=5e-3", "--length=24", "--twins=8"]
+OPTIONS += ["--checkpoint-steps=2", "--dtype=float32"]
 RECIPE = Recipe(threshold=1e-12, length=24, dtype="float32", device="cpu")
 
 

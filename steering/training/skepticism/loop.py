@@ -45,15 +45,8 @@ def learn(
     if not (steps := math.ceil(rows * schedule.epochs / schedule.batch)):
         raise DataError(f"{course.label} has nothing to learn from.")
     model: Any = student
-    names, learnt = set(student.learnt()), student.learnt()
-    groups = [
-        {"params": [learnt.pop("levels")], "boost": schedule.level_boost},
-        {"params": list(learnt.values()), "boost": 1.0},
-    ]
-    optimiser = torch.optim.AdamW(
-        groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True
-    )
-    del learnt, groups  # or they would keep whole what FSDP shards
+    optimiser = _optimiser(student, schedule)
+    names = set(student.learnt())
     if processes.count > 1:
         model, optimiser = accelerator.prepare(student, optimiser)
     saved = _Checkpoints(result.with_suffix(".checkpoints"), model, optimiser, names, processes)
@@ -85,6 +78,15 @@ def learn(
     weights = state_dict.get_model_state_dict(model, options=options)
     processes.once(lambda: keep(result, lambda: {name: weights[name] for name in sorted(names)}))
     processes.once(lambda: shutil.rmtree(saved.folder, ignore_errors=True))
+
+
+def _optimiser(student: Student, schedule: Schedule) -> torch.optim.Optimizer:
+    student.order.requires_grad_(schedule.level_boost > 0)
+    others = [weight for name, weight in student.learnt().items() if name != "order"]
+    groups = [{"params": others, "boost": 1.0}]
+    if schedule.level_boost:
+        groups.append({"params": [student.order], "boost": schedule.level_boost})
+    return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
 
 
 def _examples(course: Course, seed: int) -> Iterator[Example]:

@@ -11,7 +11,7 @@ class Schedule:
     batch: int  # texts or questions in a step, over all processes
     epochs: int = 1
     weight_decay: float = 0.01
-    level_boost: float = 1.0  # the rate of the levels' embeddings, as a multiple of `rate`
+    level_boost: float = 0.0  # the rate of the direction that orders the levels, over `rate`
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Recipe:
 
     rank: int | None = 8
     pretraining: Schedule = Schedule(1e-3, 4)
-    tuning: Schedule = Schedule(1e-3, 4, level_boost=5.0)
+    tuning: Schedule = Schedule(5e-4, 4, level_boost=40.0)
     length: int = 128  # the text tokens in one piece of the corpus
     replay: float = 0.1
     threshold: float = 0.5
-    twins: int = 192
+    twins: int = 512
     own_answers: bool = True
     precision: float = 0.8
     rows: int | None = None

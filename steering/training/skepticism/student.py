@@ -16,6 +16,7 @@ from steering.skeptic.levels import LEVELS
 from steering.training.tree import Tree
 
 _SCALE = 2
+_DEGREES = (-1.0, -0.8, -0.4, 0.0, 0.25, 0.5, 0.7, 0.8, 0.9, 1.0)
 _ROUTERS = ("gate", "router")
 
 
@@ -34,7 +35,8 @@ class Student(nn.Module):
         self.model: Any = loaded.model
         self._tokenizer: Any = loaded.tokenizer
         self._whole, self._compute = rank is None, compute
-        inputs, outputs = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        inputs: Any = self.model.get_input_embeddings()
+        outputs = self.model.get_output_embeddings()
         self._embed_scale = float(getattr(inputs, "embed_scale", 1))
         line_break = self._tokenizer.encode("\n", add_special_tokens=False)[-1]
         self.levels = nn.Parameter(_ordered(inputs.weight.detach().float(), line_break))
@@ -44,6 +46,12 @@ class Student(nn.Module):
             self._adapt(rank)
         elif outputs.weight is not inputs.weight:
             self.guesses = nn.Parameter(outputs.weight.detach().mean(0).repeat(len(LEVELS), 1))
+        self.order = nn.Parameter(torch.zeros_like(self.levels[0]))
+
+    @property
+    def rows(self) -> Tensor:
+        """The levels' embeddings. What `order` learns of one level holds for all, by degree."""
+        return self.levels + self.order.new_tensor(_DEGREES)[:, None] * self.order
 
     def forward(self, branches: list[Branch]) -> Tensor:
         """The weighted sum of the losses.
@@ -64,14 +72,14 @@ class Student(nn.Module):
         is_text = (targets >= 0) | self._whole
         with torch.autocast(device.type, self._compute, self._compute != torch.float32):
             stock = self.model.get_input_embeddings()(nodes.tokens.clamp(min=0))
-            levels = self.levels[nodes.tokens.clamp(max=-1)] * self._embed_scale
+            levels = self.rows[nodes.tokens.clamp(max=-1)] * self._embed_scale
             output = self.model(
                 inputs_embeds=stock.where(nodes.tokens[:, None] >= 0, levels.to(stock.dtype))[None],
                 logits_to_keep=places[is_text],
                 output_hidden_states=True,
                 **nodes.placing(self.model),
             )
-            rows = self.levels if self.guesses is None else self.guesses
+            rows = self.rows if self.guesses is None else self.guesses
             text, guessed = output.logits[0], output.hidden_states[-1][0, places] @ rows.T
         groups = [(text, is_text), (guessed[~is_text], ~is_text)]
         if self._whole:
@@ -90,7 +98,7 @@ class Student(nn.Module):
         ids = tokenizer.convert_tokens_to_ids(list(LEVELS))
         if max(ids) >= model.config.vocab_size:
             model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
-        model.get_input_embeddings().weight.data[ids] = self.levels.data
+        model.get_input_embeddings().weight.data[ids] = self.rows.data
         if self.guesses is not None:
             model.get_output_embeddings().weight.data[ids] = self.guesses.data
         model.to(self._compute).save_pretrained(folder)
@@ -119,7 +127,7 @@ class Student(nn.Module):
 
     def adapter(self) -> dict[str, Tensor]:
         """What it has learnt, as a bundle holds it."""
-        tensors = {"levels": self.levels * self._embed_scale}
+        tensors = {"levels": self.rows * self._embed_scale}
         for name, weight in self.model.named_parameters():
             projection, _, half = name.partition(".lora_")
             if half:

@@ -109,18 +109,14 @@ class Trainer:
             bare = [replace(each, choices=()) for each in shown]
             solved += self._label("Reading", weights, leveled, False, bare)
             rest.append([each for each in file if each not in shown])
-        warm = self.tune(weights, solved, Dialogues(self.chat, None, asks=False), "Warming up")
+        schedule = replace(self.recipe.pretraining, batch=self.recipe.tuning.batch)
+        example = Dialogues(self.chat, None, asks=False).example
+        warm = self._learn(Course("Warming up", solved, example, schedule), None, weights)
         own = self.recipe.own_answers
         return warm, [s for f in rest for s in self._label("Labelling", warm, leveled, own, f)]
 
-    def tune(
-        self,
-        weights: Path | None,
-        shards: list[Path],
-        dialogues: Dialogues,
-        label: str = "Fine-tuning",
-    ) -> Path:
-        course = Course(label, shards, dialogues.example, self.recipe.tuning)
+    def tune(self, weights: Path, shards: list[Path], dialogues: Dialogues) -> Path:
+        course = Course("Fine-tuning", shards, dialogues.example, self.recipe.tuning)
         return self._learn(course, (dialogues.threshold, dialogues.asks, dialogues.twins), weights)
 
     def gauge(
