@@ -5,6 +5,8 @@ import gc
 import os
 import platform
 
+from steering.heap import trim_heap
+
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
@@ -31,5 +33,4 @@ def settle() -> None:
     gc.collect()
     gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
     gc.collect()  # or the next one waits for garbage in proportion to what is now frozen
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # packing weights leaves holes in the heap
+    trim_heap()

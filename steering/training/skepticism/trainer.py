@@ -17,6 +17,7 @@ from steering.errors import DataError, LoadError
 from steering.evaluation.grader import Grader
 from steering.evaluation.manners import ANSWER_TOKENS, Manner
 from steering.evaluation.question import Question
+from steering.heap import trim_heap
 from steering.job import Served
 from steering.model import Model
 from steering.skeptic.levels import LEVELS
@@ -69,11 +70,12 @@ class Trainer:
         return self._model.served
 
     def close(self) -> None:
-        """Free the engine, which starts again when it is next needed."""
+        """Free the last stage's memory. The engine starts again when it is next needed."""
         if model := vars(self).pop("_model", None):
             model.close()
             del model
         self.processes.accelerator.free_memory()
+        trim_heap()
 
     def require_room(self, questions: Sequence[Question]) -> None:
         """Levels can double a prompt and its answer."""
@@ -178,7 +180,7 @@ class Trainer:
         if not weights.exists():
             self.close()
             learn(self._student(start, self._device), course, recipe, self.processes, weights)
-            self.processes.accelerator.free_memory()
+            self.close()
         self.processes.once(lambda: self._export(weights))
         return weights
 
