@@ -101,6 +101,16 @@ def test_a_bundle_stored_in_format_1_still_computes_the_same():
     assert probability.item() == pytest.approx(0.5974, abs=1e-3)
 
 
+def test_a_bundle_stored_in_format_3_opens_whole():
+    stored = Path(__file__).parent / "bundles" / "format-3"
+    manifest = json.loads((stored / "bundle.json").read_text())
+    opened = load_bundle(stored, Identity(**manifest["model"]))
+    assert opened.skeptic.settings.judging.probability(1.0) == pytest.approx(0.7311, abs=1e-3)
+    assert opened.skeptic.tensors["model.layers.3.mlp.up_proj.up"].shape == (96, 2)
+    measures = torch.linspace(-1, 1, manifest["head"]["grounded"]["measures"])
+    assert opened.head.grounded.log_odds(measures).item() == pytest.approx(0.3783, abs=1e-3)
+
+
 def test_a_bundle_stored_in_format_2_still_computes_the_same():
     stored = Path(__file__).parent / "bundles" / "format-2"
     opened = load_bundle(
