@@ -24,7 +24,7 @@ app = typer.Typer(help=__doc__, add_completion=False)
 _Bundle = Annotated[Path, typer.Option()]
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 _HEAD, _SKEPTIC = _SHIPPED / "smollm2-360m", _SHIPPED / "smollm2-360m-skeptic"
-_LENGTHS = ((12, 16), (32, 64), (64, 256), (400, 64))
+_LENGTHS = ((16, 24), (32, 96), (256, 48))
 
 
 @app.command()

@@ -35,6 +35,6 @@ def test_a_resumed_answer_that_will_be_judged_shares_no_page_that_it_may_rewrite
     step(scheduler)
     pages = list(finished.pages)
     scheduler.remove(finished)
-    resumed = queued(scheduler, answer, taps=(1,))
+    resumed = queued(scheduler, answer, scored=True)
     step(scheduler)
     assert set(resumed.pages) & set(pages[:-1]) == {pages[0]}
