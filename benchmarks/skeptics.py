@@ -19,12 +19,13 @@ from steering.evaluation import figures
 from steering.evaluation.grading import is_right
 from steering.evaluation.manners import ANSWER_TOKENS
 from steering.evaluation.questions import read_questions
+from steering.job import AnswerWith
 
 app = typer.Typer(help=__doc__, add_completion=False)
 _Bundle = Annotated[Path, typer.Option()]
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 _HEAD, _SKEPTIC = _SHIPPED / "smollm2-360m", _SHIPPED / "smollm2-360m-skeptic"
-_LENGTHS = ((16, 24), (32, 96), (256, 48))
+_LENGTHS = ((16, 24), (32, 64), (256, 48))
 
 
 @app.command()
@@ -74,25 +75,27 @@ def _compare(verdicts: dict[str, list[Any]], right: Any, nonsense: Any) -> None:
 def speed(
     model: str = DEFAULT_MODEL, head: _Bundle = _HEAD, skeptic: _Bundle = _SKEPTIC, rounds: int = 3
 ) -> None:
-    """One client's wait, as a multiple of a plain answer's of the same length. They take turns."""
+    """One client's wait, as a multiple of a plain answer's of the same length. They take turns.
+
+    Drafts are off: an answer that is forced on repeats itself, and they would skip most steps.
+    """
     writer = Writer(AutoTokenizer.from_pretrained(find_checkpoint(model)))
-    with (
-        Model.load(model, bundles=[head, skeptic], kv_cache_gib=0.5) as judged,
-        Model.load(model, bundles=skeptic, kv_cache_gib=0.5, answer_with="skeptic") as leveled,
-    ):
-        ways: dict[str, tuple[Model, dict[str, Any]]] = {
-            "plain": (judged, {}),
-            "the head judges": (judged, {"confidence": True}),
-            "the skeptic judges": (judged, {"confidence": True, "bundle": skeptic.name}),
-            "the skeptic answers": (leveled, {}),
-            "and judges itself": (leveled, {"confidence": True}),
-        }
+    judged: dict[str, Any] = {"confidence": True, "bundle": skeptic.name}
+    ways: dict[str, tuple[AnswerWith, dict[str, Any]]] = {
+        "plain": ("model", {}),
+        "the head judges": ("model", {"confidence": True}),
+        "the skeptic judges": ("model", judged),
+        "the skeptic answers": ("skeptic", {"bundle": skeptic.name}),
+        "and judges itself": ("skeptic", judged),
+    }
+    # One engine serves them all, since two in a process slow each other's threads.
+    with Model.load(model, bundles=[head, skeptic], kv_cache_gib=0.5, draft_rows=0) as loaded:
 
         def seconds(way: str, given: int, written: int, seed: int) -> float:
             prompt = writer.source(seed)(given)
-            served, options = ways[way]
+            loaded.served.answer_with, options = ways[way]
             began = time.perf_counter()
-            served.generate(prompt, max_tokens=written, ignore_eos=True, **options)
+            loaded.generate(prompt, max_tokens=written, ignore_eos=True, **options)
             return time.perf_counter() - began
 
         for way in ways:

@@ -134,7 +134,7 @@ def test_with_only_right_answers_the_models_mistakes_are_the_wrong_ones(
     bundle = fit.fit(inputs[0], [tmp_path / "rows.csv"], tmp_path / "out", recipe, say=said.append)
     assert bundle.validation["mc1_questions"] >= 4
     assert (bundle.flow.settings.layer, bundle.flow.settings.rank) == (1, 4)
-    assert ("No threshold made 100%" in said[-1]) != bundle.validation["precision_reached"]
+    assert ("No threshold made 100%" in " ".join(said)) != bundle.validation["precision_reached"]
 
 
 def test_too_little_data_or_a_folder_in_use_is_refused(inputs, tmp_path):

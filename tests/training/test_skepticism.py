@@ -67,9 +67,7 @@ def trained(inputs, out, recipe=RECIPE, flow=None):
 
 def sureness(inputs, out):
     with Model.load(inputs / "model", bundles=out, dtype="float32") as model:
-        answers = model.generate(
-            ["Who lit the lamp 99", "99 ships?"], confidence=True, max_tokens=48
-        )
+        answers = model.verify(["Who lit the lamp 99", "99 ships?"], ["the", "Zanzibar"])
     return [each.confidence.probability for each in answers]
 
 
