@@ -176,8 +176,7 @@ def _refit(bundle: Bundle, rows: list[_Row], precision: float) -> Iterator[str]:
     probabilities = log_odds.sigmoid()
 
     def threshold_on(some: Tensor) -> tuple[float, bool]:
-        found = probes.threshold_for(precision, probabilities[some & free], right[some & free])
-        return max(precision if found is None else found, 0.5), found is not None
+        return probes.served_threshold(precision, probabilities[some & free], right[some & free])
 
     by_fold = torch.tensor([threshold_on(folds != fold)[0] for fold in range(probes.FOLDS)])
     threshold, reached = threshold_on(free)

@@ -12,6 +12,7 @@ from steering.skeptic.evidence import Evidence
 from steering.skeptic.head import Head, HeadSettings, Network
 
 FOLDS = 5
+LOWEST_THRESHOLD = 0.5
 _RIDGES = (1.0, 4.0)
 _DECAY = 8.0
 _REACH_MARGIN = 1.25
@@ -81,6 +82,12 @@ def threshold_for(
     )
     enough = (reached >= precision) & (counts >= _FEWEST_SURE)
     return round(float(ordered[enough][-1]), 3) if enough.any() else None
+
+
+def served_threshold(precision: float, probabilities: Tensor, right: Tensor) -> tuple[float, bool]:
+    """Also whether it reaches `precision`. Where none does, that is the threshold itself."""
+    found = threshold_for(precision, probabilities, right)
+    return max(precision if found is None else found, LOWEST_THRESHOLD), found is not None
 
 
 def _probe(states: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:

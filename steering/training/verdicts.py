@@ -20,7 +20,6 @@ _STEERED_STATEMENTS = 400
 _MOST_KINDS = 12
 _FOIL_WEIGHT = 0.4
 _LARGE_FILE = 300
-_LOWEST_THRESHOLD = 0.5
 
 
 def fit_verdict(
@@ -106,7 +105,7 @@ def _threshold(
     """It must hold in each large file of facts too, or an easy one would cover for a hard one."""
     if (pooled := probes.threshold_for(precision, probabilities, right)) is None:
         return None
-    thresholds = [pooled, _LOWEST_THRESHOLD]
+    thresholds = [pooled, probes.LOWEST_THRESHOLD]
     for name in set(files) - {""}:
         rows = torch.tensor([each == name for each in files])
         if rows.sum() >= _LARGE_FILE:
