@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from steering.errors import DataError
 
-_FAULTS_SHOWN = 5
+FAULTS_SHOWN = 5
 _TRUE, _FALSE = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 
 _Parsed = TypeVar("_Parsed")
@@ -81,9 +81,13 @@ def read_rows(path: Path, columns: Columns, parse: Callable[[Row], _Parsed]) -> 
         except ValueError as fault:
             faults.append(f"{place}: {fault}")
     if faults:
-        shown = "; ".join(faults[:_FAULTS_SHOWN])
-        raise DataError(f"{path} has {len(faults)} unusable row(s). {shown}.")
+        raise unusable(path, len(faults), faults)
     return parsed
+
+
+def unusable(path: Path, count: int, faults: list[str]) -> DataError:
+    """The refusal of a file with `count` bad rows, which names the first few."""
+    return DataError(f"{path} has {count} unusable row(s). {'; '.join(faults[:FAULTS_SHOWN])}.")
 
 
 def _text(path: Path) -> str:

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import TextIO
 
 from steering.errors import DataError
-from steering.evaluation.rows import Columns, Row, read_rows
+from steering.evaluation.rows import FAULTS_SHOWN, Columns, Row, read_rows, unusable
 
 _LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md", "")
 _LONGEST_PARAGRAPH = 1 << 16
-_FAULTS_SHOWN = 5
 
 
 def read_texts(path: Path, rows: int | None = None) -> Iterator[str]:
@@ -48,11 +47,11 @@ def _lines(path: Path, file: TextIO, rows: int | None) -> Iterator[str]:
         try:
             yield _text(Row(json.loads(line)))
         except (ValueError, RecursionError) as fault:
-            if (count := count + 1) <= _FAULTS_SHOWN:
+            if (count := count + 1) <= FAULTS_SHOWN:
                 is_json = not isinstance(fault, json.JSONDecodeError | RecursionError)
                 faults.append(f"line {number}: {fault if is_json else 'it is not valid JSON'}")
     if count:
-        raise DataError(f"{path} has {count} unusable row(s). {'; '.join(faults)}.")
+        raise unusable(path, count, faults)
 
 
 def _paragraphs(file: TextIO, rows: int | None) -> Iterator[str]:
