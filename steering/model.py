@@ -95,12 +95,8 @@ class Model:
         with ThreadPoolExecutor(1) as loader:
             return loader.submit(start).result()
 
-    def open_bundle(self, folder: str | Path) -> Bundle:
-        """A bundle, checked and on its device. Requests can name it once it is in `served`."""
-        return self.place(*_load_bundles(folder, self.served.identity, self.served.answer_with))
-
     def place(self, bundle: Bundle) -> Bundle:
-        """Put a bundle's parts where they run."""
+        """Put a bundle's parts where they run. Requests can name it once it is in `served`."""
         served = self.served
         if bundle.flow:
             bundle.flow.to(served.engine.devices[bundle.flow.settings.layer])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from steering import DEFAULT_MODEL, EngineError, Model, RequestError
+from steering.bundle import load_bundle
 from steering.checkpoint import load_checkpoint
 from steering.request import Generation
 from tests import reference, tiny
@@ -64,7 +65,7 @@ def test_a_list_of_prompts_or_conversations_is_batched(small):
 
 def test_an_opened_bundle_serves_only_once_it_is_registered(small, tmp_path, monkeypatch):
     tiny.bundle(tiny.stock(), seed=1).save(tmp_path / "later")
-    bundle = small.open_bundle(tmp_path / "later")
+    bundle = small.place(load_bundle(tmp_path / "later", small.served.identity))
     options = {"max_tokens": 2, "steer": True, "bundle": "later"}
     with pytest.raises(RequestError, match="no loaded bundle"):
         small.generate("Who?", **options)
