@@ -39,10 +39,13 @@ class Laboratory:
     def questions(self, name: str) -> list[Question]:
         if name == NONSENSE:
             return read_questions(_NONSENSE)
-        count = self.rows[name.startswith("pararel"), name.endswith("-train")]
+        trains = name.endswith("-train")
+        count = self.rows[name.startswith("pararel"), trains]
+        # The first rows of ParaRel's tests guided the method, so a test is a file's last rows.
+        used = slice(count or None) if trains else slice(-count, None)
         return [
             replace(each, context=" ".join(each.context.split()[: self.context_words or None]))
-            for each in read_questions(self.data / f"{name}.jsonl")[: count or None]
+            for each in read_questions(self.data / f"{name}.jsonl")[used]
         ]
 
     def run(self, experiment: Experiment) -> dict[str, list[Outcome]]:
@@ -80,8 +83,8 @@ def main(
     out: Annotated[Path, typer.Option(help="The folder for the tables, plots and stages.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     text_rows: Annotated[int, _size()] = 110,
-    pararel_rows: Annotated[int, _size()] = 512,
-    pararel_test_rows: Annotated[int, _size()] = 320,
+    pararel_rows: Annotated[int, _size()] = 1024,
+    pararel_test_rows: Annotated[int, _size()] = 640,
     rows: Annotated[int, _size()] = 40,
     test_rows: Annotated[int, _size()] = 64,
     context_words: Annotated[int, _size()] = 40,

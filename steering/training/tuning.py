@@ -12,6 +12,7 @@ from tqdm import tqdm
 from steering.flow.correction import Flow, FlowSettings
 from steering.training.frozen import Frozen
 from steering.training.gating import Gate
+from steering.training.gradients import backward
 from steering.training.matching import match_flow
 from steering.training.packs import Pack
 
@@ -88,7 +89,7 @@ def tune(flow: Flow, frozen: Frozen, prepared: Sequence[Prepared], epochs: int) 
     for first in tqdm(steps, "Tuning the flow", unit="step"):
         optimiser.zero_grad()
         for each in order[first : first + _PACKS_PER_STEP]:
-            _loss(flow, frozen, each).backward()
+            backward(_loss(flow, frozen, each))
         torch.nn.utils.clip_grad_norm_(flow.parameters(), 1.0, error_if_nonfinite=True)
         optimiser.step()
         schedule.step()

@@ -19,6 +19,7 @@ from steering.checkpoint import Checkpoint
 from steering.evaluation.question import Question
 from steering.skeptic.levels import BOUNDARIES, LEVELS, level
 from steering.skeptic.trained import Skeptic, SkepticSettings
+from steering.training.gradients import backward
 from steering.training.skepticism import gauging
 from steering.training.skepticism.examples import Dialogues, text_example
 from steering.training.skepticism.recipe import Recipe, Schedule
@@ -100,6 +101,18 @@ def test_a_run_killed_in_each_stage_ends_with_the_same_bundle(inputs, whole_run)
     subprocess.run(line, check=True)
     manifests = [(inputs / name / "bundle.json").read_text() for name in ("one", "killed")]
     assert manifests[0] == manifests[1]
+
+
+def test_threads_do_not_change_how_a_long_packs_gradient_rounds():
+    model = Checkpoint(tiny.stock(max_position_embeddings=1024), tiny.tokenizer())
+    student, gradients = Student(model, 2, torch.float32), set()
+    pack = [Branch(row, [1.0] * 99) for row in torch.randint(-10, 20, (16, 99)).tolist()]
+    for _ in range(12):
+        student.zero_grad()
+        backward(student(pack))
+        gradients.add(student.levels.grad.numpy().tobytes())
+    assert len(gradients) == 1
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_two_processes_learn_what_one_does(inputs, whole_run):

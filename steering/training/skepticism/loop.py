@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import state_dict
 
 from steering.engine.pages import common_length
 from steering.errors import DataError
+from steering.training.gradients import backward
 from steering.training.skepticism.processes import Processes
 from steering.training.skepticism.recipe import Recipe, Schedule
 from steering.training.skepticism.student import Branch, Student
@@ -61,7 +62,7 @@ def learn(
             for pack in _packs(batch, pack_tokens, processes.count)[
                 processes.rank :: processes.count
             ]:
-                (part := model(pack) / weight).backward()
+                backward(part := model(pack) / weight)
                 loss += part.detach()
             if not accelerator.clip_grad_norm_(model.parameters(), 1.0).isfinite():
                 raise DataError(f"{course.label} diverged at step {step}: lower its rate.")
