@@ -37,11 +37,13 @@ class Adapter:
         self.bytes = self.embeddings.nbytes
         self.deltas: dict[Linear, tuple[Linear, Linear]] = {}
         unused = dict(tensors)
+        # A call of oneDNN costs more than so thin a product does, where a plain one is no slower.
+        kind = Linear if dtype == torch.float32 else pack
         for linear, site in sites.items():
             downs, ups = zip(*(_take(unused, name, site) for name in site.outputs), strict=True)
             down, up = torch.cat(downs), torch.block_diag(*ups)[site.order]
             if len(down):
-                first, second = (pack(each.to(site.device, dtype), None) for each in (down, up))
+                first, second = (kind(each.to(site.device, dtype), None) for each in (down, up))
                 self.deltas[linear] = first, second
                 self.bytes += (down.numel() + up.numel()) * dtype.itemsize
         if unused:
