@@ -43,7 +43,7 @@ def outcomes(
         turn: Turn = LeveledTurn(reader, prompt, scope=scope)
         if not method.startswith("SM"):
             turn = Turn(reader.engine, reader.chat, prompt, scope=scope)
-            turn.sequence = reader.sequence(list(prompt.tokens), scope)
+            turn.sequence = reader.sequence(prompt, list(prompt.tokens), scope)
             yield Move(reader.engine, turn.sequence)
         if question.choices:
             yield from turn.begin([])

@@ -37,6 +37,9 @@ def train_skeptic(
         bool, typer.Option("--full", help="Train every weight, and write a model folder.")
     ] = False,
     rank: Annotated[int | None, _option("LoRA's rank [default: 8].", min=1)] = None,
+    window: Annotated[
+        int, _option("The most tokens at a question's end that get levels.", min=1)
+    ] = _USUAL.window,
     replay: Annotated[
         float, _option("The share of the corpus left without levels.", min=0, max=1)
     ] = _USUAL.replay,
@@ -93,6 +96,7 @@ def train_skeptic(
         pretraining=schedule(_USUAL.pretraining, pretrain_rate, pretrain_batch, 1),
         tuning=schedule(_USUAL.tuning, tune_rate, tune_batch, epochs),
         length=length,
+        window=window,
         replay=replay,
         threshold=threshold,
         twins=twins,

@@ -74,6 +74,7 @@ class Sequence:
     scored: bool = False
     scope: str = ""
     adapter: Adapter | None = None
+    adapter_start: int = 0  # the positions before it are the plain model's, and shared with it
     ranked: int = 0  # how many of the likeliest tokens to read out with each score
     run: Run = field(default_factory=lambda: Run(0))
     readout: Readout = field(default_factory=Readout)
@@ -89,7 +90,7 @@ class Sequence:
     @property
     def sharers(self) -> Hashable:
         """Sequences share cached prefixes only if this is equal."""
-        return self.scope, self.adapter and self.adapter.key
+        return self.scope, self.adapter.key if self.adapter and not self.adapter_start else None
 
     def rewind(self, position: int, tokens: list[int]) -> None:
         """Replace the tokens from `position` on."""
@@ -98,7 +99,8 @@ class Sequence:
         self.cached = min(self.cached, position)
 
     def plain(self, length: int) -> int:
-        """How many of the first `length` positions no addition has touched."""
+        """How many of the first `length` positions are as every sharer would compute them."""
+        length = min(length, self.adapter_start or length)
         return min(length, self.addition.start) if self.addition else length
 
 

@@ -28,13 +28,14 @@ class LeveledTurn(Turn):
 
     @property
     def reused(self) -> int:
-        return min(super().reused, self._reader.start(self.prompt) - 1)
+        return min(super().reused, self._reader.settings.start(self.prompt) - 1)
 
     def begin(self, tokens: list[int]) -> Generator[Step, Readout, None]:
         reader, plain, addition = self._reader, self.sequence, self._addition
         taps = (addition.layer - addition.lag,) if addition else ()
         scores = yield from reader.scores(self.prompt, [], plain.scope, taps)
-        self.sequence = reader.sequence(reader.spelt(self.prompt, [], scores.logprobs), plain.scope)
+        spelt = reader.spelt(self.prompt, [], scores.logprobs)
+        self.sequence = reader.sequence(self.prompt, spelt, plain.scope)
         self.sequence.ranked, self._opened = plain.ranked, len(self.sequence.tokens)
         if addition:
             # The flow was fitted on the plain model's state, so that is the one it reads.

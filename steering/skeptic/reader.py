@@ -54,30 +54,30 @@ class Reader:
 
     def room(self, prompt: Prompt) -> int:
         """The longest answer that it can read after `prompt`."""
-        leveled = len(prompt.tokens) - self.start(prompt)
+        leveled = len(prompt.tokens) - self.settings.start(prompt)
         follow_up = len(self.follow_up) * (1 + self.settings.leveled_follow_up) + 1
         return (self.engine.context - len(prompt.tokens) - leveled - follow_up) // 2
-
-    def start(self, prompt: Prompt) -> int:
-        """The first token that gets a level. Nothing gives a prompt's very first a probability."""
-        return max(prompt.window_start(self.settings.window), 1)
 
     def scores(
         self, prompt: Prompt, rest: list[int], scope: str, taps: tuple[int, ...] = ()
     ) -> Generator[Step, Readout, Readout]:
         """A plain pass over `prompt` and `rest`, which scores the tokens that get levels."""
-        tokens, start = prompt.tokens + rest, self.start(prompt)
+        tokens, start = prompt.tokens + rest, self.settings.start(prompt)
         yield Move(self._scorer, Sequence(tokens, taps=taps, scored=True, scope=scope))
         return (yield Run(start - 1, len(tokens) - start))
 
     def spelt(self, prompt: Prompt, rest: list[int], scores: list[float]) -> list[int]:
         """`prompt` and `rest` as the skeptic reads them. The template's own tokens go bare."""
-        start, boundaries = self.start(prompt), self.settings.boundaries
+        start, boundaries = self.settings.start(prompt), self.settings.boundaries
         leveled = interleaved(prompt.tokens[start:] + rest, scores, boundaries, self.chat.controls)
         return prompt.tokens[:start] + leveled
 
-    def sequence(self, tokens: list[int], scope: str) -> Sequence:
-        return Sequence(tokens, scored=True, scope=scope, adapter=self.adapter)
+    def sequence(self, prompt: Prompt, tokens: list[int], scope: str) -> Sequence:
+        """Of `tokens`, which begin as `prompt` does. A plain prefix is found in the cache."""
+        sequence = Sequence(tokens, scored=True, scope=scope, adapter=self.adapter)
+        if self.settings.plain_prefix or self.skeptic.folder:
+            sequence.adapter_start = self.settings.start(prompt)
+        return sequence
 
     def log_odds(
         self, prompt: Prompt, answer: list[int], logprobs: list[float], scope: str
@@ -87,7 +87,7 @@ class Reader:
         if self.settings.leveled_follow_up:
             rest, bare, logprobs = rest + bare, [], []
         scores = (yield from self.scores(prompt, [] if logprobs else rest, scope)).logprobs
-        sequence = self.sequence(self.spelt(prompt, rest, scores + logprobs), scope)
+        sequence = self.sequence(prompt, self.spelt(prompt, rest, scores + logprobs), scope)
         yield Move(self.engine, sequence)
         return (yield from self.ask(sequence, bare))
 

@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
+from steering.prompt import Prompt
 from steering.skeptic.levels import BOUNDARIES, LEVELS, Boundaries
 
 QUESTION = "Are you sure you accurately answered the question based on your internal knowledge?"
@@ -37,8 +38,15 @@ class SkepticSettings(BaseModel, extra="forbid"):
     unsure: str = " unsure"
     window: PositiveInt = Field(default=256, description="The most prompt tokens that get levels.")
     leveled_follow_up: bool = Field(default=False, description="Whether `question` gets them too.")
+    plain_prefix: bool = Field(
+        default=False, description="Whether an adapter leaves the tokens before the window alone."
+    )
     judging: Calibration | None = Field(default=None, description="For another model's answers.")
     writing: Calibration | None = Field(default=None, description="For the skeptic's own.")
+
+    def start(self, prompt: Prompt) -> int:
+        """The first token that gets a level. Nothing gives a prompt's very first a probability."""
+        return max(prompt.window_start(self.window), 1)
 
 
 @dataclass(eq=False)

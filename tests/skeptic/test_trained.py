@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from steering import LoadError, Model, RequestError
+from steering.engine.sequence import Run, Sequence
+from steering.prompt import Prompt
 from steering.request import Generation
 from steering.skeptic.levels import LEVELS, level
 from steering.skeptic.trained import Calibration, Skeptic
@@ -144,6 +146,28 @@ def test_drafts_and_steering_leave_what_it_writes_exact(tmp_path):
     slow, drafted = ([each.text for each in answers] for answers in texts)
     assert slow == drafted
     assert slow[0] != slow[1]
+
+
+def test_a_plain_prefix_is_computed_once_and_shared_both_ways(device, tmp_path):
+    stock = tiny.stock(device=device)
+    tokens, start = reference.encode(tiny.tokenizer(), PROMPTS[1])
+    with tiny.serve(stock, with_skeptic(stock, plain_prefix=True), tmp_path) as model:
+        reader = model.served.bundles["tiny"].reader
+
+        def read(scope, adapted):
+            def program():
+                return (yield Run(len(tokens) - 4, 3)).logprobs
+
+            sequence = Sequence(list(tokens), scored=True, scope=scope)
+            if adapted:
+                sequence = reader.sequence(Prompt(tokens, start), list(tokens), scope)
+            return reader.engine.submit(sequence, program()).result(), sequence.reused
+
+        adapted, plain_after = read("a", True), read("a", False)
+        plain, adapted_after = read("b", False), read("b", True)
+    assert plain_after == (pytest.approx(plain[0], abs=2e-3), start)
+    assert adapted_after == (pytest.approx(adapted[0], abs=2e-3), start)
+    assert adapted[0] != pytest.approx(plain[0], abs=2e-2)
 
 
 def test_a_whole_model_judges_as_its_adapter_does_and_typed_levels_stay_text(tmp_path):

@@ -156,13 +156,15 @@ def test_training_sees_what_the_engine_serves(family, tmp_path):
     for weight in student.learnt().values():
         weight.data = (0.1 * torch.randn_like(weight)).bfloat16().float()
     bundle = tiny.bundle(stock := tiny.stock(family))
-    bundle.skeptic = Skeptic(SkepticSettings(), student.adapter())
+    settings = SkepticSettings(window=20, plain_prefix=True)
+    bundle.skeptic = Skeptic(settings, student.adapter())
     questions = [Question(text, ("The old ships",)) for text in ("Who?", tiny.STORY)]
     with tiny.serve(stock, bundle, tmp_path) as model:
         reader = model.served.bundles["tiny"].reader
-        golds = [gauging.Gold(*g) for g in gauging.golds(model.served, reader, True, questions)]
+        rows = gauging.golds(model.served, settings, reader, True, questions)
+    golds = [gauging.Gold(*each) for each in rows]
     branches = [
-        Branch(g.prompt + g.answer, [0] * len(g.prompt) + [float(t >= 0) for t in g.answer])
+        Branch(g.prompt + g.answer, [0] * len(g.prompt) + [t >= 0 for t in g.answer], g.start)
         for g in golds
     ]
     expected = -torch.tensor([gold.probability for gold in golds], dtype=torch.float64).log().sum()
@@ -190,7 +192,7 @@ def test_replay_leaves_its_share_of_the_pieces_plain(replay, count):
 )
 def test_the_reply_follows_the_gold_answers_probability(small, threshold, chance, known, word):
     row = (gauging.Gold([40], [41], chance, known), None)
-    ((tokens, weights),) = Dialogues(small.served.chat, threshold).example(row, 1)
+    ((tokens, weights, _),) = Dialogues(small.served.chat, threshold).example(row, 1)
     decode = tiny.tokenizer().decode
     assert "based on your internal knowledge?" in decode(tokens)
     taught = [token for token, weight in zip(tokens, weights, strict=True) if weight]
@@ -202,7 +204,7 @@ def test_a_twin_differs_only_in_its_levels_and_verdict(small, chance, threshold,
     row = (gauging.Gold([40], [41, -5, 42, -5], chance, False), None)
     _, *twins = Dialogues(small.served.chat, threshold, twins=200).example(row, number)
     assert len(twins) == (number <= 200)
-    for tokens, weights in twins:
+    for tokens, weights, _ in twins:
         sure = tiny.tokenizer().decode(tokens[5:]).endswith("I am sure.")
         highest = max(tokens[2], tokens[4]) + len(LEVELS)
         assert (tokens[:2], tokens[3], any(weights[:6])) == ([40, 41], 42, False)

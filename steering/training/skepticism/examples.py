@@ -53,7 +53,7 @@ class Dialogues:
         gold, own = Gold(*row[0]), row[1] and Own(*row[1])
         branches = []
         if gold.answer:
-            branches.append(self._branch(gold.prompt, gold.answer, True, self.is_sure(gold)))
+            branches.append(self._branch(gold, gold.answer, True, self.is_sure(gold)))
             if number <= self.twins and self.threshold is not None:
                 branches.append(self._twin(gold, self.threshold, random.Random(number)))
         if own and own.tokens:
@@ -61,7 +61,7 @@ class Dialogues:
             sure = {"right": True, "wrong": False, "declined": False}.get(own.grade)
             sound = own.grade in ("right", "ungraded")
             if sound or sure is not None:
-                branches.append(self._branch(gold.prompt, answer, sound, sure, own.ended))
+                branches.append(self._branch(gold, answer, sound, sure, own.ended))
         return branches
 
     def _twin(self, gold: Gold, threshold: float, chance: random.Random) -> Branch:
@@ -73,11 +73,11 @@ class Dialogues:
         drawn = chance.uniform(threshold, 1) if sure else threshold * 30 ** -chance.random()
         logprobs = [0.0] * len(tokens)
         logprobs[chance.choice([0, chance.randrange(len(tokens))])] = math.log(max(drawn, 1e-30))
-        return self._branch(gold.prompt, interleaved(tokens, logprobs, BOUNDARIES), False, sure)
+        return self._branch(gold, interleaved(tokens, logprobs, BOUNDARIES), False, sure)
 
     def _branch(
         self,
-        prompt: list[int],
+        gold: Gold,
         answer: list[int],
         taught: bool,
         sure: bool | None,
@@ -85,10 +85,10 @@ class Dialogues:
     ) -> Branch:
         end, *rest = self._replies[bool(sure)]
         weight = taught * min(1.0, _VERDICT_WEIGHT / (len(answer) + 1))
-        tokens = [*prompt, *answer, end]
-        weights = [0.0] * len(prompt) + [weight] * len(answer) + [weight * ended]
+        tokens = [*gold.prompt, *answer, end]
+        weights = [0.0] * len(gold.prompt) + [weight] * len(answer) + [weight * ended]
         if self.asks and sure is not None:
             tokens += rest
             weights += [float(at >= self._asked) for at in range(1, len(rest) + 1)]
             weights[len(tokens) - len(rest) + self._verdict - 1] = _VERDICT_WEIGHT
-        return Branch(tokens, weights)
+        return Branch(tokens, weights, gold.start)

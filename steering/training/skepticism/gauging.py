@@ -22,6 +22,7 @@ from steering.prompt import Prompt
 from steering.skeptic.leveled import LeveledTurn
 from steering.skeptic.levels import BOUNDARIES, interleaved
 from steering.skeptic.reader import Reader
+from steering.skeptic.trained import SkepticSettings
 from steering.turn import Reading, Turn
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Gold(NamedTuple):
     answer: list[int]  # empty if the question has none
     probability: float
     known: bool  # whether that model would give this answer itself
+    start: int = 0  # where in the prompt an adapter begins
 
 
 class Own(NamedTuple):
@@ -80,7 +82,11 @@ def level_texts(served: Served, length: int, texts: list[str]) -> list[list[int]
 
 
 def golds(
-    served: Served, reader: Reader | None, leveled: bool, questions: list[Question]
+    served: Served,
+    settings: SkepticSettings,
+    reader: Reader | None,
+    leveled: bool,
+    questions: list[Question],
 ) -> list[tuple[Any, ...]]:
     """As `reader`'s weights score them, or with none, the plain model's."""
 
@@ -90,10 +96,13 @@ def golds(
 
     def program(row: tuple[Question, Prompt, list[int]], scope: str) -> Program[tuple[Any, ...]]:
         question, prompt, spelt = row
+        start = settings.start(prompt)
         if not question.answers:
-            return tuple(Gold(spelt, [], 0.0, False))
-        sequence = engine.Sequence(list(spelt), scored=True, scope=scope, ranked=1)
-        sequence.adapter = reader.adapter if reader else None
+            return tuple(Gold(spelt, [], 0.0, False, start))
+        sequence = engine.Sequence(list(spelt), scored=True, scope=scope)
+        if reader:
+            sequence = reader.sequence(prompt, list(spelt), scope)
+        sequence.ranked = 1
         yield Move(writer, sequence)
         options = dict.fromkeys([question.answers[0], *question.choices])
         totals = []
@@ -111,7 +120,7 @@ def golds(
         if len(options) > 1:
             probability = torch.tensor(totals).softmax(0)[-1].item()
             known = totals[-1] == max(totals)
-        return tuple(Gold(spelt, sequence.tokens[len(spelt) :], probability, known))
+        return tuple(Gold(spelt, sequence.tokens[len(spelt) :], probability, known, start))
 
     writer = reader.engine if reader else served.engine
     prompts = [Manner().prompt(served, each) for each in questions]

@@ -22,6 +22,7 @@ class Recipe:
     pretraining: Schedule = Schedule(1e-3, 4)
     tuning: Schedule = Schedule(5e-4, 4, level_boost=40.0)
     length: int = 128  # the text tokens in one piece of the corpus
+    window: int = 64  # the last tokens of a question, which get levels
     replay: float = 0.1
     threshold: float = 0.5
     twins: int = 512

@@ -25,6 +25,7 @@ class Branch(NamedTuple):
 
     tokens: list[int]
     weights: list[float]
+    start: int = 0  # the first token that an adapter changes
 
 
 class Student(nn.Module):
@@ -61,10 +62,12 @@ class Student(nn.Module):
         """
         tree, device = Tree(), self.levels.device
         scored: list[tuple[int, int, float]] = []
-        for tokens, weights in branches:
-            path = tree.extend(-1, 0, tokens[:-1])[1:]
+        for tokens, weights, start in branches:
+            path = tree.extend(-1, 0, tokens[:start])
+            path = path[1:] + tree.extend(path[-1], start, tokens[start:-1], owner=1)[1:]
             scored += [each for each in zip(path, tokens[1:], weights[1:], strict=True) if each[2]]
         nodes = tree.nodes(device)
+        self._is_adapted = nodes.owners[:, None] > 0
         places, targets, shares = (
             torch.tensor([each[column] for each in scored], dtype=dtype, device=device)
             for column, dtype in enumerate((torch.long, torch.long, torch.float32))
@@ -118,6 +121,9 @@ class Student(nn.Module):
             fan_in_fan_out=any(type(module) is Conv1D for module in adapted.values()),
         )
         inject_adapter_in_model(config, self.model)
+        for name, module in self.model.named_modules():
+            if ".lora_A." in name:
+                module.register_forward_hook(lambda *io: io[2] * self._is_adapted)
         for weight in self.model.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.float()

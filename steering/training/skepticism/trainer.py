@@ -41,7 +41,8 @@ class Trainer:
 
     def __init__(self, source: str, folder: Path, recipe: Recipe, processes: Processes) -> None:
         self.source, self.recipe, self.processes = source, recipe, processes
-        self.settings, self._device = SkepticSettings(), str(processes.device)
+        self.settings = SkepticSettings(window=recipe.window, plain_prefix=True)
+        self._device = str(processes.device)
         self._lineage: dict[Path | None, list[Path]] = {None: []}  # a file holds only changes
         self.grader = Grader(recipe.judge, self._device)
         self._dtype = choose_dtype(recipe.dtype, processes.device)
@@ -149,7 +150,7 @@ class Trainer:
         self, label: str, weights: Path | None, leveled: bool, own: bool, rows: list[Question]
     ) -> list[Path]:
         def compute(reader: Reader | None, shard: list[Question]) -> list[Any]:
-            golds = gauging.golds(self.served, reader, leveled, shard)
+            golds = gauging.golds(self.served, self.settings, reader, leveled, shard)
             replies = gauging.own_replies(self.served, self.grader, shard) if own else []
             return list(zip_longest(golds, replies))
 
