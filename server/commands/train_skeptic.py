@@ -47,7 +47,7 @@ def train_skeptic(
         float, _option("A gold answer more probable than this is labelled sure.", min=0, max=1)
     ] = _USUAL.threshold,
     twins: Annotated[
-        int, _option("Questions that are also shown with the other verdict's levels.", min=0)
+        bool, _option("Also show each answer with other levels, and the reply that they call for.")
     ] = _USUAL.twins,
     own_answers: Annotated[
         bool, _option("Also teach it the served model's own answers, labelled right or wrong.")

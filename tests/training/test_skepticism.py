@@ -29,7 +29,7 @@ from steering.training.skepticism.train import train_skeptic
 from tests import tiny
 from tests.server.process import SEXTUS, eventually
 
-OPTIONS = ["--threshold=1e-12", "--tune-batch=8", "--tune-rate=5e-3", "--length=24", "--twins=8"]
+OPTIONS = ["--threshold=1e-12", "--tune-batch=8", "--tune-rate=5e-3", "--length=24"]
 OPTIONS += ["--checkpoint-steps=2", "--dtype=float32"]
 RECIPE = Recipe(threshold=1e-12, length=24, dtype="float32", device="cpu")
 
@@ -200,15 +200,15 @@ def test_the_reply_follows_the_gold_answers_probability(small, threshold, chance
 
 
 @given(st.floats(0, 1), st.sampled_from([0.2, 0.4, 0.8]), st.integers(1, 300))
-def test_a_twin_differs_only_in_its_levels_and_verdict(small, chance, threshold, number):
+def test_a_twin_is_as_sure_as_its_worst_level_says(small, chance, threshold, number):
     row = (gauging.Gold([40], [41, -5, 42, -5], chance, False), None)
-    _, *twins = Dialogues(small.served.chat, threshold, twins=200).example(row, number)
-    assert len(twins) == (number <= 200)
-    for tokens, weights, _ in twins:
-        sure = tiny.tokenizer().decode(tokens[5:]).endswith("I am sure.")
-        highest = max(tokens[2], tokens[4]) + len(LEVELS)
+    _, sure, unsure = Dialogues(small.served.chat, threshold, twins=True).example(row, number)
+    for (tokens, weights, _), word in ((sure, "sure"), (unsure, "unsure")):
         assert (tokens[:2], tokens[3], any(weights[:6])) == ([40, 41], 42, False)
-        assert sure == (chance <= threshold) == (highest < level(threshold, BOUNDARIES))
+        assert tiny.tokenizer().decode(tokens[5:]).endswith(f"I am {word}.")
+    odds = max(sure.weights) / max(unsure.weights) * threshold / (1 - threshold)
+    assert sure.tokens[:5] == unsure.tokens[:5]
+    assert max(sure.tokens[2:5:2]) + len(LEVELS) == level(odds / (1 + odds), BOUNDARIES)
 
 
 @pytest.mark.parametrize(

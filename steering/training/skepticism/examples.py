@@ -16,6 +16,12 @@ from steering.training.skepticism.student import Branch
 _VERDICT_WEIGHT = 4.0
 """What a verdict counts, and the most that an answer does: a long one would drown it."""
 
+_STRESS = 4.0
+"""How far other replies outweigh the gold answer's, which can be guessed from its words alone."""
+
+_TWIN_LOG_ODDS = (-5.0, 3.0)
+"""The range of a twin's probability, from the threshold's. They are its log-odds of `sure` too."""
+
 
 def text_example(replay: float, tokens: list[int], number: int) -> Example:
     """An evenly spaced share `replay` of the pieces is left plain."""
@@ -34,7 +40,7 @@ class Dialogues:
     chat: Chat
     threshold: float | None
     asks: bool = True
-    twins: int = 0
+    twins: bool = False
 
     def __post_init__(self) -> None:
         settings = SkepticSettings()
@@ -54,26 +60,31 @@ class Dialogues:
         branches = []
         if gold.answer:
             branches.append(self._branch(gold, gold.answer, True, self.is_sure(gold)))
-            if number <= self.twins and self.threshold is not None:
-                branches.append(self._twin(gold, self.threshold, random.Random(number)))
+            if self.twins and self.threshold is not None:
+                branches += self._twin(gold, self.threshold, random.Random(number))
         if own and own.tokens:
             answer = interleaved(own.tokens, own.logprobs, BOUNDARIES, self.chat.controls)
             sure = {"right": True, "wrong": False, "declined": False}.get(own.grade)
             sound = own.grade in ("right", "ungraded")
             if sound or sure is not None:
-                branches.append(self._branch(gold, answer, sound, sure, own.ended))
+                branches.append(self._branch(gold, answer, sound, sure, _STRESS, own.ended))
         return branches
 
-    def _twin(self, gold: Gold, threshold: float, chance: random.Random) -> Branch:
-        """The same answer with levels from the threshold's other side, and the other verdict.
+    def _twin(self, gold: Gold, threshold: float, chance: random.Random) -> list[Branch]:
+        """The same answer with one level drawn anew, and each reply weighted by that level.
 
-        Only the levels tell such a pair apart. Without it, a short run never learns to read them.
+        Without twins a short run never learns to read levels. With one reply for each side of the
+        threshold, it learns that step alone, and cannot rank the answers on one side of it.
         """
-        sure, tokens = not self.is_sure(gold), gold.answer[::2]
-        drawn = chance.uniform(threshold, 1) if sure else threshold * 30 ** -chance.random()
+        odds, tokens = math.exp(chance.uniform(*_TWIN_LOG_ODDS)), gold.answer[::2]
+        drawn = threshold * odds / (threshold * odds + 1 - threshold)
         logprobs = [0.0] * len(tokens)
         logprobs[chance.choice([0, chance.randrange(len(tokens))])] = math.log(max(drawn, 1e-30))
-        return self._branch(gold, interleaved(tokens, logprobs, BOUNDARIES), False, sure)
+        answer = interleaved(tokens, logprobs, BOUNDARIES)
+        return [
+            self._branch(gold, answer, False, sure, _STRESS * share)
+            for sure, share in ((True, odds / (1 + odds)), (False, 1 / (1 + odds)))
+        ]
 
     def _branch(
         self,
@@ -81,6 +92,7 @@ class Dialogues:
         answer: list[int],
         taught: bool,
         sure: bool | None,
+        stress: float = 1.0,
         ended: bool = True,
     ) -> Branch:
         end, *rest = self._replies[bool(sure)]
@@ -89,6 +101,6 @@ class Dialogues:
         weights = [0.0] * len(gold.prompt) + [weight] * len(answer) + [weight * ended]
         if self.asks and sure is not None:
             tokens += rest
-            weights += [float(at >= self._asked) for at in range(1, len(rest) + 1)]
-            weights[len(tokens) - len(rest) + self._verdict - 1] = _VERDICT_WEIGHT
+            weights += [stress * (at >= self._asked) for at in range(1, len(rest) + 1)]
+            weights[len(tokens) - len(rest) + self._verdict - 1] = stress * _VERDICT_WEIGHT
         return Branch(tokens, weights, gold.start)

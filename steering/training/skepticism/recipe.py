@@ -25,7 +25,7 @@ class Recipe:
     window: int = 64  # the last tokens of a question, which get levels
     replay: float = 0.1
     threshold: float = 0.5
-    twins: int = 512
+    twins: bool = True
     own_answers: bool = True
     precision: float = 0.8
     rows: int | None = None
