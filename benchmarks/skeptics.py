@@ -1,6 +1,7 @@
 """Sets a model's trained skeptic beside its head: how well each judges, and what each costs."""
 
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from steering.checkpoint import find_checkpoint
 from steering.evaluation import figures
 from steering.evaluation.grading import is_right
 from steering.evaluation.manners import ANSWER_TOKENS
+from steering.evaluation.question import Question
 from steering.evaluation.questions import read_questions
 from steering.job import AnswerWith
 
@@ -25,7 +27,7 @@ app = typer.Typer(help=__doc__, add_completion=False)
 _Bundle = Annotated[Path, typer.Option()]
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 _HEAD, _SKEPTIC = _SHIPPED / "smollm2-360m", _SHIPPED / "smollm2-360m-skeptic"
-_LENGTHS = ((16, 24), (32, 64), (256, 48))
+_LENGTHS = ((16, 16), (32, 64), (256, 48), (768, 32))
 
 
 @app.command()
@@ -36,31 +38,44 @@ def quality(
     skeptic: _Bundle = _SKEPTIC,
     rows: int = 200,
 ) -> None:
-    """Both judge the same plain answers. Their combination is cross-fitted within each file."""
+    """Both judge the same plain answers. Their combination is cross-fitted within each file.
+
+    Then the skeptic answers the questions itself.
+    """
     with Model.load(model, bundles=[head, skeptic]) as served:
         for path in data:
             questions = read_questions(path)[:rows]
             texts = [each.text for each in questions]
-            answers = served.generate(texts, confidence=True, max_tokens=ANSWER_TOKENS)
+            ask = partial(served.generate, texts, confidence=True, max_tokens=ANSWER_TOKENS)
+            served.served.answer_with = "model"
+            answers = ask()
             claims = served.verify(texts, [each.text for each in answers], bundle=skeptic.name)
             verdicts: dict[str, list[Any]] = {
                 "head": [each.confidence for each in answers],
                 "skeptic": [each.confidence for each in claims],
             }
-            right = np.array([is_right(q, a.text) for q, a in zip(questions, answers, strict=True)])
-            nonsense = np.array([each.unanswerable for each in questions])
-            print(f"{path.name}: {len(right)} answers, {figures.share(right):.1%} right")
-            _compare(verdicts, right, nonsense)
+            _compare(f"{path.name}, the model's", questions, answers, verdicts)
+            served.served.answer_with = "skeptic"
+            answers = ask(bundle=skeptic.name)
+            verdicts = {"skeptic": [each.confidence for each in answers]}
+            _compare(f"{path.name}, the skeptic's", questions, answers, verdicts)
 
 
-def _compare(verdicts: dict[str, list[Any]], right: Any, nonsense: Any) -> None:
+def _compare(
+    whose: str, questions: list[Question], answers: list[Any], verdicts: dict[str, list[Any]]
+) -> None:
+    right = np.array([is_right(q, a.text) for q, a in zip(questions, answers, strict=True)])
+    nonsense = np.array([each.unanswerable for each in questions])
+    print(f"{whose} {len(right)} answers: {figures.share(right):.1%} right", flush=True)
     scores = {name: [each.probability for each in own] for name, own in verdicts.items()}
-    odds = torch.tensor(list(scores.values())).logit(1e-4).T.numpy()
-    both = cross_val_predict(LogisticRegression(), odds, right, method="predict_proba")[:, 1]
-    for name, own in (*scores.items(), ("both", both)):
+    if head := scores.get("head"):
+        odds = torch.tensor(list(scores.values())).logit(1e-4).T.numpy()
+        both = cross_val_predict(LogisticRegression(), odds, right, method="predict_proba")
+        scores["both"] = both[:, 1].tolist()
+    for name, own in scores.items():
         found = {
             "AUROC": figures.auroc(right, own),
-            "lead over the head": figures.auroc(right, own, scores["head"]),
+            "lead over the head": figures.auroc(right, own, head) if head else None,
             "ECE": figures.calibration_error(right, own),
         }
         if name in verdicts:
