@@ -21,8 +21,16 @@ from steering.training.skepticism.texts import read_texts
 from steering.training.skepticism.trainer import Trainer
 from steering.training.stages import load
 
-_SMALL = Recipe(pretraining=Schedule(1e-3, 3), length=64, own_answers=False)
-_PAPER = Recipe(None, Schedule(5e-7, 1024), Schedule(1e-6, 128), 1024, twins=0, own_answers=False)
+_SMALL = Recipe(pretraining=Schedule(1e-3, 3), length=64, window=256, own_answers=False)
+_PAPER = Recipe(
+    None,
+    Schedule(5e-7, 1024),
+    Schedule(1e-6, 128),
+    length=1024,
+    window=1024,
+    twins=False,
+    own_answers=False,
+)
 _NONSENSE = Path(__file__).parents[1] / "questions" / "nonsense.jsonl"
 
 
