@@ -1,7 +1,6 @@
 """Sets a model's trained skeptic beside its head: how well each judges, and what each costs."""
 
 import time
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -42,13 +41,13 @@ def quality(
 
     Then the skeptic answers the questions itself.
     """
+    options = {"confidence": True, "max_tokens": ANSWER_TOKENS}
     with Model.load(model, bundles=[head, skeptic]) as served:
         for path in data:
             questions = read_questions(path)[:rows]
             texts = [each.text for each in questions]
-            ask = partial(served.generate, texts, confidence=True, max_tokens=ANSWER_TOKENS)
             served.served.answer_with = "model"
-            answers = ask()
+            answers = served.generate(texts, **options)
             claims = served.verify(texts, [each.text for each in answers], bundle=skeptic.name)
             verdicts: dict[str, list[Any]] = {
                 "head": [each.confidence for each in answers],
@@ -56,7 +55,7 @@ def quality(
             }
             _compare(f"{path.name}, the model's", questions, answers, verdicts)
             served.served.answer_with = "skeptic"
-            answers = ask(bundle=skeptic.name)
+            answers = served.generate(texts, bundle=skeptic.name, **options)
             verdicts = {"skeptic": [each.confidence for each in answers]}
             _compare(f"{path.name}, the skeptic's", questions, answers, verdicts)
 
