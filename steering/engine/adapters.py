@@ -37,7 +37,7 @@ class Adapter:
         self.bytes = self.embeddings.nbytes
         self.deltas: dict[Linear, tuple[Linear, Linear]] = {}
         unused = dict(tensors)
-        # A call of oneDNN costs more than so thin a product does, where a plain one is no slower.
+        # oneDNN's cost for each call outweighs products this thin. Only float32 was measured.
         kind = Linear if dtype == torch.float32 else pack
         for linear, site in sites.items():
             downs, ups = zip(*(_take(unused, name, site) for name in site.outputs), strict=True)

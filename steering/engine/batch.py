@@ -61,10 +61,11 @@ class Batch:
         self.positions = np.repeat(starts, counts) + np.arange(self.size)
         self.tables = np.repeat(tables, counts)
         adapters = [span.sequence.adapter for span in self.spans]
-        early = [None for span in self.spans if span.start < span.sequence.adapter_start]
-        self.adapters = tuple(sorted({*adapters, *early}, key=lambda a: a.key if a else -1))
+        has_prefix = any(span.start < span.sequence.adapter_start for span in self.spans)
+        used = {*adapters, None} if has_prefix else set(adapters)
+        self.adapters = tuple(sorted(used, key=lambda each: each.key if each else -1))
         self._numbers = np.repeat([self.adapters.index(each) for each in adapters], counts)
-        if early:
+        if has_prefix:
             firsts = np.repeat([span.sequence.adapter_start for span in self.spans], counts)
             self._numbers[self.positions < firsts] = self.adapters.index(None)
         self.layers = tuple(sorted(self.seats))

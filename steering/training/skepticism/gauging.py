@@ -99,9 +99,10 @@ def golds(
         start = settings.start(prompt)
         if not question.answers:
             return tuple(Gold(spelt, [], 0.0, False, start))
-        sequence = engine.Sequence(list(spelt), scored=True, scope=scope)
         if reader:
             sequence = reader.sequence(prompt, list(spelt), scope)
+        else:
+            sequence = engine.Sequence(list(spelt), scored=True, scope=scope)
         sequence.ranked = 1
         yield Move(writer, sequence)
         options = dict.fromkeys([question.answers[0], *question.choices])
