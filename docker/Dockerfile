@@ -24,7 +24,7 @@ FROM ${DEVICE}
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home sextus \
     && install -d -o sextus -g sextus /models /bundles
 COPY . /src
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 ENV HOME=/tmp \
     HF_HOME=/models \
     SEXTUS_HOST=0.0.0.0 \

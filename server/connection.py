@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
         self._deadline.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self._head is not None and not self.transport.is_closing():
             self._head += len(data)

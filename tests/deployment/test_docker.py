@@ -43,7 +43,7 @@ def test_the_gpu_override_builds_the_cuda_stage_and_asks_for_a_gpu():
 def test_the_build_context_holds_what_the_wheel_needs_and_nothing_else():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    needed += ["pyproject.toml", "LICENSE", project["project"]["readme"]]
+    needed += ["constraints.txt", "pyproject.toml", "LICENSE", project["project"]["readme"]]
     first, *rules = (ROOT / ".dockerignore").read_text().split()
     assert first == "*"
     assert {rule[1:] for rule in rules if rule.startswith("!")} == set(needed)
