@@ -8,7 +8,7 @@ from steering import DataError, LoadError, Model
 from steering.evaluation.choices import choose
 from steering.evaluation.grader import Grader
 from steering.evaluation.questions import read_questions
-from steering.training import corrections, fit, probes
+from steering.training import corpus, corrections, fit, probes
 from steering.training.frozen import Frozen
 from steering.training.packs import Example, packs
 from steering.training.replies import Answerer
@@ -184,3 +184,16 @@ def test_a_kept_bundle_gains_a_verdict_on_contexts_and_loses_nothing(inputs, tmp
         assert probability("lamp", "177") > 0.5 > max(unsupported)
     with pytest.raises(LoadError, match="--layer"):
         fit.fit(inputs[0], [], tmp_path / "other", fit.Recipe(layer=1, keep=tmp_path / "old"))
+
+
+def test_by_default_the_starter_set_adds_a_verdict_on_contexts(judge, tmp_path):
+    folder = str(tiny.save(tiny.stock(max_position_embeddings=4096), tmp_path / "model"))
+    rows = [f"Name {n},{';'.join('bcdefghij')}" for n in range(60)]  # some come out right
+    (tmp_path / "rows.csv").write_text("\n".join(["question,answers", *rows]))
+    recipe = fit.Recipe(1, 4, 1, rows=60, judge=judge, dtype="float32")
+    bundle = fit.fit(folder, [tmp_path / "rows.csv"], tmp_path / "out", recipe)
+    assert bundle.data.keys() > {f"starter/{path.name}" for path in corpus.STARTER}
+    assert bundle.head.settings.grounded
+    with Model.load(folder, bundles=tmp_path / "out") as model:
+        answer = model.generate("Who lit the lamp?", steer=True, confidence=True, max_tokens=9)
+    assert answer.steering.bundle == answer.confidence.bundle == "out"
