@@ -68,8 +68,7 @@ class Job:
         steer = request.steers(defaults.steer)
         self._bundle = bundle = self._choose_bundle(steer, judged)
         self._judge = bundle.judge if bundle and judged else None
-        writes = isinstance(request, Generation)
-        leveled = writes and served.answer_with == "skeptic"
+        writes, leveled = isinstance(request, Generation), self._is_skeptics_answer()
         self._reader = reader = bundle.reader if bundle and (judged or leveled) else None
         self._follow_up: list[int] = []
         taps: tuple[int, ...] = ()
@@ -96,6 +95,9 @@ class Job:
         else:
             self.turn = Turn(served.engine, served.chat, prompt, addition, taps, scope)
             self.turn.sequence.scored = judged
+
+    def _is_skeptics_answer(self) -> bool:
+        return isinstance(self._request, Generation) and self._served.answer_with == "skeptic"
 
     def _choose_bundle(self, steer: bool, judged: bool) -> Bundle | None:
         bundles, name = self._served.bundles, self._request.bundle

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -25,6 +25,10 @@ def calibrate(
     steer: Annotated[
         bool, typer.Option("--steer", help="The answers were written with steering.")
     ] = False,
+    answer_with: Annotated[
+        Literal["model", "skeptic"],
+        typer.Option(help="`skeptic` if the bundle's trained skeptic wrote the answers."),
+    ] = "model",
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a bundle in --out.")
     ] = False,
@@ -34,6 +38,7 @@ def calibrate(
     """Refit a bundle's verdict and threshold on your own graded answers."""
     from steering.training import calibrate as calibrating
 
-    plan = calibrating.Plan(bundle, precision, steer, device, dtype.value)
+    plan = calibrating.Plan(bundle, precision, steer, device, dtype.value, answer_with)
     calibrating.calibrate(model, data, out, plan, overwrite, partial(print, flush=True))
-    print(f"Wrote {out}. Serve it with: sextus serve {model} --bundle {out}")
+    flag = " --answer-with skeptic" if answer_with == "skeptic" else ""
+    print(f"Wrote {out}. Serve it with: sextus serve {model} --bundle {out}{flag}")

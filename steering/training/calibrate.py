@@ -16,12 +16,12 @@ from steering.engine.engine import Step
 from steering.engine.sequence import Readout
 from steering.errors import DataError, LoadError
 from steering.evaluation import figures
-from steering.job import Verifying
+from steering.job import AnswerWith, Verifying
 from steering.model import Model
 from steering.request import Defaults
 from steering.results import Confidence
 from steering.skeptic.head import Adjustment, Head
-from steering.skeptic.trained import Calibration, Skeptic
+from steering.skeptic.trained import Calibration
 from steering.skeptic.verdict import Weighed, rule, weigh
 from steering.training import probes
 from steering.training.adjusting import fit_adjustment
@@ -32,18 +32,21 @@ _FEWEST_OF_A_CLASS = 10
 _AT_ONCE = 512
 _GENTLE = Calibration(slope=0.05)
 """Under it no probability rounds to 0 or 1, so a skeptic's log-odds can be read back from it."""
+_PARTS = {"model": "judging", "skeptic": "writing"}
+"""A skeptic's calibration, by who wrote the answer."""
 _KINDS = {False: "without a context", True: "from a context"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`bundle` is by default the shipped one. `steer` says that the answers were steered."""
+    """`bundle` is by default the shipped one. `steer` and `answer_with` say how it was served."""
 
     bundle: Path | None = None
     precision: float = 0.8
     steer: bool = False
     device: str = "auto"
     dtype: str = "auto"
+    answer_with: AnswerWith = "model"
 
 
 class _Row(NamedTuple):
@@ -55,8 +58,12 @@ class _Row(NamedTuple):
 
 
 class _Weighing(Verifying):
+    def _is_skeptics_answer(self) -> bool:
+        return self._served.answer_with == "skeptic"
+
     def weigh(self, graded: Graded, old: Calibration) -> Generator[Step, Readout, _Row]:
         """`old` is a skeptic's own calibration, for which the gentle one stands in."""
+        yield from self.turn.begin([])
         reading, verdict = yield from self._read(self._answer, self._tokens)
         assert isinstance(verdict, Confidence)
         barred = rule(reading, 1.0, 0.0).reason is not None
@@ -81,7 +88,10 @@ def calibrate(
     require_free(out, overwrite)
     if lack := _lack([row for path in data for row in read_traffic(path, lambda row: row)]):
         raise DataError(f"Cannot calibrate: {lack}.")
-    with Model.load(source, bundles=plan.bundle, device=plan.device, dtype=plan.dtype) as model:
+    placement: dict[str, Any] = {"device": plan.device, "dtype": plan.dtype}
+    with Model.load(
+        source, bundles=plan.bundle, answer_with=plan.answer_with, **placement
+    ) as model:
         bundle = _to_calibrate(model, plan)
         rows, counts = _weigh(model, bundle, data, plan.steer)
     kinds = {name: [r for r in rows if r.weighed.grounded == kind] for kind, name in _KINDS.items()}
@@ -96,8 +106,10 @@ def calibrate(
             continue
         right, kind = sum(row.graded.correct for row in some), "" if bundle.skeptic else f" {name}"
         say(f"{len(some)} answers{kind}, of which {right} are right.")
-        for line in _refit(bundle, some, plan.precision):
+        for line in _refit(bundle, some, plan):
             say(line)
+    if bundle.skeptic and plan.answer_with == "model":
+        say("The verdict on the skeptic's own answers is left as it was: see --answer-with.")
     bundle.data = dict(Counter(bundle.data) + counts)
     bundle.save(out)
     return bundle
@@ -149,7 +161,9 @@ def _weigh(
         counts[path.name] += len(some)
     old, rows = Calibration(), []
     if bundle.skeptic:
-        old, bundle.skeptic.settings.judging = bundle.skeptic.settings.judging or old, _GENTLE
+        settings, part = bundle.skeptic.settings, _PARTS[model.served.answer_with]
+        old = getattr(settings, part) or old
+        setattr(settings, part, _GENTLE)
     with tqdm(desc="Reading answers", total=len(jobs), unit="answer") as bar:
         while jobs:
             batch, jobs = jobs[:_AT_ONCE], jobs[_AT_ONCE:]
@@ -160,9 +174,9 @@ def _weigh(
     return rows, counts
 
 
-def _refit(bundle: Bundle, rows: list[_Row], precision: float) -> Iterator[str]:
+def _refit(bundle: Bundle, rows: list[_Row], plan: Plan) -> Iterator[str]:
     """Changes the verdict that judged these rows, and reports on it."""
-    judge, grounded = bundle.judge, rows[0].weighed.grounded
+    judge, grounded, precision = bundle.judge, rows[0].weighed.grounded, plan.precision
     assert judge
     right = torch.tensor([row.graded.correct for row in rows]).float()
     free, folds = torch.tensor([not row.barred for row in rows]), _folds(rows)
@@ -180,13 +194,20 @@ def _refit(bundle: Bundle, rows: list[_Row], precision: float) -> Iterator[str]:
 
     by_fold = torch.tensor([threshold_on(folds != fold)[0] for fold in range(probes.FOLDS)])
     threshold, reached = threshold_on(free)
-    reach = probes.reach_of(torch.tensor([float(row.weighed.distance) for row in rows]))
-    _apply(judge, grounded, adjustment, threshold, reach)
+    if isinstance(judge, Head):
+        reach = probes.reach_of(torch.tensor([float(row.weighed.distance) for row in rows]))
+        _adjust_head(judge, grounded, adjustment, threshold, reach)
+    else:
+        slope, shift = adjustment.slope.item(), adjustment.shift.item()
+        fitted = Calibration(slope=slope, shift=shift, threshold=threshold)
+        setattr(judge.settings, _PARTS[plan.answer_with], fitted)
 
     was = torch.tensor([(row.probability, row.sure) for row in rows])
     before = _figures(right, was[:, 0], was[:, 1].bool())
     after = _figures(right, probabilities, free & (probabilities >= by_fold[folds]))
     found = after | {"verdict_answers": len(rows), "precision_reached": reached}
+    if plan.answer_with == "skeptic":
+        found = {"writing": found}
     bundle.validation |= {"grounded": found} if grounded else found
     yield from _table(before, after)
     yield f"The threshold is now {threshold:g}."
@@ -204,22 +225,16 @@ def _folds(rows: list[_Row]) -> Tensor:
     return folds
 
 
-def _apply(
-    judge: Head | Skeptic, grounded: bool, adjustment: Adjustment, threshold: float, reach: Tensor
+def _adjust_head(
+    head: Head, grounded: bool, adjustment: Adjustment, threshold: float, reach: Tensor
 ) -> None:
-    if isinstance(judge, Skeptic):
-        slope, shift = adjustment.slope.item(), adjustment.shift.item()
-        judge.settings.judging = Calibration(slope=slope, shift=shift, threshold=threshold)
-        return
-    part, settings = (
-        (judge.grounded, judge.settings.grounded) if grounded else (judge, judge.settings)
-    )
+    part, settings = (head.grounded, head.settings.grounded) if grounded else (head, head.settings)
     assert part
     assert settings
     if part.adjustment:
         part.adjustment.follow_with(adjustment)
     else:
-        part.adjustment, judge.settings.adjusted = adjustment, True
+        part.adjustment, head.settings.adjusted = adjustment, True
     part.reach, settings.threshold = torch.maximum(part.reach, reach), threshold
 
 

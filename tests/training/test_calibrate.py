@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from steering import DataError, LoadError, Model
+from steering.bundle import load_bundle
 from steering.evaluation import figures
 from steering.skeptic.head import Grounded, GroundedSettings
+from steering.skeptic.trained import Calibration
 from steering.training.adjusting import fit_adjustment
 from steering.training.calibrate import Plan, calibrate
 from steering.training.traffic import read_traffic
@@ -99,6 +101,39 @@ def test_a_raw_skeptic_is_calibrated_and_again_to_the_same(model, tmp_path):
     )
 
 
+@pytest.mark.parametrize("steer", [False, True])
+def test_a_skeptic_that_answers_is_calibrated_on_its_own_answers(steer, model, tmp_path):
+    bundle, questions = tiny.bundle(STOCK), [f"Who lit lamp {n}?" for n in range(160)]
+    bundle.skeptic = tiny.skeptic(STOCK, judging=Calibration(slope=2))
+    bundle.save(tmp_path / "raw")
+
+    def answers(name):
+        """But for those with space at an end, which a file's reader trims."""
+        loading = {"bundles": tmp_path / name, "answer_with": "skeptic", "dtype": "float32"}
+        with Model.load(model, kv_cache_gib=0.02, **loading) as served:
+            found = served.generate(questions, max_tokens=4, steer=steer, confidence=True)
+        pairs = zip(questions, found, strict=True)
+        return {q: each for q, each in pairs if each.text and each.text == each.text.strip()}
+
+    raw, chance = answers("raw"), random.Random(0)
+    before = [each.confidence for each in raw.values()]
+    high = sorted(each.probability for each in before)[2 * len(raw) // 3]
+    rows = [
+        {"question": question, "answer": each.text}
+        | {"correct": chance.random() < (0.1, 0.9)[each.confidence.probability > high]}
+        for question, each in raw.items()
+    ]
+    line = [*SEXTUS, "calibrate", model, *saved(rows, tmp_path), "--bundle", tmp_path / "raw"]
+    line += ["--out", tmp_path / "new", "--answer-with=skeptic", "--dtype=float32"]
+    done = subprocess.run(line + ["--steer"] * steer, capture_output=True, text=True, check=True)
+    after = [each.confidence for each in answers("new").values()]
+    right = sum(row["correct"] for row in rows)
+    assert abs(sum(each.probability for each in before) - right) > 10
+    assert sum(each.probability for each in after) == pytest.approx(right, abs=3)
+    assert f"ECE {error(before, rows):.3f}" in " ".join(done.stdout.split())
+    assert load_bundle(tmp_path / "new", bundle.model).skeptic.settings.judging.slope == 2
+
+
 def test_each_kind_of_answer_calibrates_its_own_verdict(model, tmp_path):
     bundle, said = tiny.bundle(STOCK), []
     head = bundle.head
@@ -149,6 +184,8 @@ def test_a_bundle_is_needed_and_is_not_overwritten_unasked(model, old, tmp_path)
         calibrate(model, data, tmp_path / "new", Plan())
     with pytest.raises(DataError, match="--overwrite"):
         calibrate(model, data, old, Plan(old))
+    with pytest.raises(LoadError, match="train-skeptic"):
+        calibrate(model, data, tmp_path / "new", Plan(old, answer_with="skeptic"))
 
 
 def test_every_form_of_export_gives_the_same_row(tmp_path):
