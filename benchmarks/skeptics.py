@@ -21,12 +21,14 @@ from steering.evaluation.manners import ANSWER_TOKENS
 from steering.evaluation.question import Question
 from steering.evaluation.questions import read_questions
 from steering.job import AnswerWith
+from steering.request import Generation
 
 app = typer.Typer(help=__doc__, add_completion=False)
 _Bundle = Annotated[Path, typer.Option()]
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 _HEAD, _SKEPTIC = _SHIPPED / "smollm2-360m", _SHIPPED / "smollm2-360m-skeptic"
 _LENGTHS = ((16, 16), (32, 64), (256, 48), (768, 32))
+_LONGEST = 128
 
 
 @app.command()
@@ -123,6 +125,35 @@ def speed(
             for way in list(ways)[1:]:
                 ratios = [each[way] / each["plain"] for each in times]
                 print(f"  {way}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+@app.command()
+def answering(
+    data: list[Path], model: str = DEFAULT_MODEL, skeptic: _Bundle = _SKEPTIC, rows: int = 20
+) -> None:
+    """One client's wait for the skeptic's own answers, under default settings.
+
+    It is a multiple of that for the model's answer, which is made to stop at the same length.
+    """
+    with Model.load(model, bundles=skeptic, kv_cache_gib=0.5) as loaded:
+
+        def answer(who: AnswerWith, question: str, **options: Any) -> tuple[float, int]:
+            loaded.served.answer_with, began = who, time.perf_counter()
+            request = Generation.parse({"prompt": question} | options)
+            usage = loaded.start(request, scope=who).result().usage
+            return time.perf_counter() - began, usage.completion_tokens
+
+        def ratio(question: str) -> tuple[float, int]:
+            seconds, length = answer("skeptic", question, max_tokens=_LONGEST)
+            plain, _ = answer("model", question, max_tokens=length, ignore_eos=True)
+            return seconds / plain, length
+
+        ratio("Are you ready?")
+        for path in data:
+            ratios, lengths = zip(
+                *(ratio(q.text) for q in read_questions(path)[:rows]), strict=True
+            )
+            print(f"{path.name}, median {median(lengths):g} tokens out: {figures.mean(ratios):.2f}")
 
 
 if __name__ == "__main__":
