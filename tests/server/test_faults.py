@@ -139,7 +139,9 @@ def test_a_trickled_body_is_a_408_and_a_closed_connection(model, monkeypatch):
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 408")
 
 
-@pytest.mark.parametrize("sent", [b"", b"GET /livez HT", b"GET /livez HTTP/1.1\r\n\r\nGET /"])
+@pytest.mark.parametrize(
+    "sent", [b"", b"GET /livez HT", b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\nGET /"]
+)
 def test_headers_that_never_end_lose_their_connection(model, monkeypatch, sent):
     monkeypatch.setattr(connection, "IDLE_SECONDS", 0.5)
     with live(model) as server, connect(server) as client:
@@ -154,7 +156,7 @@ def test_headers_and_bodies_past_their_size_are_refused_unread(model):
             (b"Content-Length: 9999999999\r\n\r\n", b"413"),
         ):
             with connect(server) as client:
-                client.sendall(b"POST /generate HTTP/1.1\r\n" + head)
+                client.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\n" + head)
                 assert client.makefile("rb").readline().split()[1] == status
 
 
