@@ -20,8 +20,7 @@ from steering.evaluation.grading import is_right
 from steering.evaluation.manners import ANSWER_TOKENS
 from steering.evaluation.question import Question
 from steering.evaluation.questions import read_questions
-from steering.job import AnswerWith
-from steering.request import Generation
+from steering.request import AnswerWith, Generation
 
 app = typer.Typer(help=__doc__, add_completion=False)
 _Bundle = Annotated[Path, typer.Option()]

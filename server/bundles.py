@@ -80,8 +80,7 @@ def _judge(served: "Served", bundle: "Bundle") -> Judge | None:
     from steering.skeptic.trained import Calibration
 
     if bundle.skeptic:
-        settings = bundle.skeptic.settings
-        fitted = settings.writing if served.answer_with == "skeptic" else settings.judging
+        fitted = bundle.skeptic.settings.calibration(served.answer_with)
         threshold = (fitted or Calibration()).threshold
         return Judge(method="skeptic", threshold=threshold, calibrated=fitted is not None)
     if bundle.head:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from steering.bundle import Bundle, fit_command
 from steering.engine.detokenizer import Detokenizer
@@ -15,7 +14,7 @@ from steering.engine.sequence import Readout
 from steering.errors import RequestError
 from steering.identity import Identity
 from steering.prompt import Chat, too_long
-from steering.request import Claim, Defaults, Generation
+from steering.request import AnswerWith, Claim, Defaults, Generation
 from steering.results import Confidence, Steering, Token, Usage, Verification
 from steering.skeptic.head import Head
 from steering.skeptic.leveled import LeveledTurn
@@ -25,8 +24,6 @@ from steering.skeptic.trained import Calibration
 from steering.skeptic.verdict import Verdict, judge, rule
 from steering.turn import Reading, Turn
 from steering.unsure import unflagged
-
-AnswerWith = Literal["model", "skeptic"]
 
 
 @dataclass(eq=False)

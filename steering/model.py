@@ -17,9 +17,9 @@ from steering.checkpoint import Checkpoint, find_checkpoint, load_checkpoint
 from steering.engine.startup import Limits, start_engine
 from steering.errors import LoadError, RequestError
 from steering.identity import Identity, identify
-from steering.job import AnswerWith, Served, Verifying
+from steering.job import Served, Verifying
 from steering.prompt import Chat
-from steering.request import Claim, Defaults, Generation
+from steering.request import AnswerWith, Claim, Defaults, Generation
 from steering.results import Answer, Piece, Verification
 from steering.skeptic.reader import Reader
 from steering.turn import Listener

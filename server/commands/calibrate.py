@@ -2,11 +2,12 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from server.commands.options import Device, Dtype, Precision
+from steering.request import AnswerWith
 
 
 def calibrate(
@@ -26,7 +27,7 @@ def calibrate(
         bool, typer.Option("--steer", help="The answers were written with steering.")
     ] = False,
     answer_with: Annotated[
-        Literal["model", "skeptic"],
+        AnswerWith,
         typer.Option(help="`skeptic` if the bundle's trained skeptic wrote the answers."),
     ] = "model",
     overwrite: Annotated[

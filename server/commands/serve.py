@@ -9,7 +9,7 @@ import steering
 from server.commands.options import Device, Dtype, Precision, option
 from server.policy import ANSWER_SECONDS, Policy
 from steering.errors import LoadError
-from steering.request import Defaults, OnUnsure
+from steering.request import AnswerWith, Defaults, OnUnsure
 
 
 def serve(
@@ -93,7 +93,7 @@ def serve(
         OnUnsure, option("on-unsure", "What to do with an unsure answer by default.")
     ] = "answer",
     answer_with: Annotated[
-        Literal["model", "skeptic"],
+        AnswerWith,
         option("answer-with", "`skeptic` has the bundle's trained skeptic write the answers."),
     ] = "model",
     flag_text: Annotated[str, option("flag-text", "The line that `flag` adds.")] = (

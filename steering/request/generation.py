@@ -12,6 +12,7 @@ from steering.request.messages import Conversation, Message
 MAX_TOP_LOGPROBS = 20
 PROMPT_FORMS = "text of whole characters or a list of token ids, and not empty"
 
+AnswerWith = Literal["model", "skeptic"]
 OnUnsure = Literal["answer", "flag", "abstain"]
 PromptText = Annotated[Text, Field(min_length=1)]
 TokenIds = Annotated[

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
 from steering.prompt import Prompt
+from steering.request import AnswerWith
 from steering.skeptic.levels import BOUNDARIES, LEVELS, Boundaries
 
 QUESTION = "Are you sure you accurately answered the question based on your internal knowledge?"
@@ -43,6 +44,15 @@ class SkepticSettings(BaseModel, extra="forbid"):
     )
     judging: Calibration | None = Field(default=None, description="For another model's answers.")
     writing: Calibration | None = Field(default=None, description="For the skeptic's own.")
+
+    def calibration(self, writer: AnswerWith) -> Calibration | None:
+        return self.writing if writer == "skeptic" else self.judging
+
+    def set_calibration(self, writer: AnswerWith, calibration: Calibration) -> None:
+        if writer == "skeptic":
+            self.writing = calibration
+        else:
+            self.judging = calibration
 
     def start(self, prompt: Prompt) -> int:
         """The first token that gets a level. Nothing gives a prompt's very first a probability."""

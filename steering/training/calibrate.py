@@ -16,9 +16,9 @@ from steering.engine.engine import Step
 from steering.engine.sequence import Readout
 from steering.errors import DataError, LoadError
 from steering.evaluation import figures
-from steering.job import AnswerWith, Verifying
+from steering.job import Verifying
 from steering.model import Model
-from steering.request import Defaults
+from steering.request import AnswerWith, Defaults
 from steering.results import Confidence
 from steering.skeptic.head import Adjustment, Head
 from steering.skeptic.trained import Calibration
@@ -32,8 +32,6 @@ _FEWEST_OF_A_CLASS = 10
 _AT_ONCE = 512
 _GENTLE = Calibration(slope=0.05)
 """Under it no probability rounds to 0 or 1, so a skeptic's log-odds can be read back from it."""
-_PARTS = {"model": "judging", "skeptic": "writing"}
-"""A skeptic's calibration, by who wrote the answer."""
 _KINDS = {False: "without a context", True: "from a context"}
 
 
@@ -88,9 +86,12 @@ def calibrate(
     require_free(out, overwrite)
     if lack := _lack([row for path in data for row in read_traffic(path, lambda row: row)]):
         raise DataError(f"Cannot calibrate: {lack}.")
-    placement: dict[str, Any] = {"device": plan.device, "dtype": plan.dtype}
     with Model.load(
-        source, bundles=plan.bundle, answer_with=plan.answer_with, **placement
+        source,
+        bundles=plan.bundle,
+        device=plan.device,
+        dtype=plan.dtype,
+        answer_with=plan.answer_with,
     ) as model:
         bundle = _to_calibrate(model, plan)
         rows, counts = _weigh(model, bundle, data, plan.steer)
@@ -161,9 +162,9 @@ def _weigh(
         counts[path.name] += len(some)
     old, rows = Calibration(), []
     if bundle.skeptic:
-        settings, part = bundle.skeptic.settings, _PARTS[model.served.answer_with]
-        old = getattr(settings, part) or old
-        setattr(settings, part, _GENTLE)
+        settings, writer = bundle.skeptic.settings, model.served.answer_with
+        old = settings.calibration(writer) or old
+        settings.set_calibration(writer, _GENTLE)
     with tqdm(desc="Reading answers", total=len(jobs), unit="answer") as bar:
         while jobs:
             batch, jobs = jobs[:_AT_ONCE], jobs[_AT_ONCE:]
@@ -200,7 +201,7 @@ def _refit(bundle: Bundle, rows: list[_Row], plan: Plan) -> Iterator[str]:
     else:
         slope, shift = adjustment.slope.item(), adjustment.shift.item()
         fitted = Calibration(slope=slope, shift=shift, threshold=threshold)
-        setattr(judge.settings, _PARTS[plan.answer_with], fitted)
+        judge.settings.set_calibration(plan.answer_with, fitted)
 
     was = torch.tensor([(row.probability, row.sure) for row in rows])
     before = _figures(right, was[:, 0], was[:, 1].bool())
